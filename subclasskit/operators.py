@@ -1,0 +1,162 @@
+"""Facts about an operator, read from its schema once and cached."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from . import _torch
+
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
+
+# These update their running statistics although their schemas declare no write.
+_UPDATES_STATISTICS = frozenset(
+    {
+        "aten::native_batch_norm",
+        "aten::cudnn_batch_norm",
+        "aten::miopen_batch_norm",
+        "aten::batch_norm_update_stats",
+        "aten::batch_norm_gather_stats",
+        "aten::batch_norm_gather_stats_with_counts",
+    }
+)
+
+# A schema gives the defaults of these types as integers.
+_ENUM_DEFAULTS: dict[str, dict[int, Any]] = {
+    "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
+    "ScalarType": {4: torch.int64, 6: torch.float32},
+    "Layout": {0: torch.strided},
+}
+
+
+def _default(argument: Any) -> Any:
+    value = argument.default_value
+    for kind, values in _ENUM_DEFAULTS.items():
+        if type(value) is int and kind in str(argument.real_type):
+            return values.get(value, value)
+    return value
+
+
+class Plan:
+    """What dispatch needs to know about one operator overload. Get one from `plan_of`."""
+
+    def __init__(self, op: _torch.OpOverload) -> None:
+        schema = _torch.schema(op)
+        arguments = schema.arguments
+        self.op = op
+        self.call = _torch.raw_call(op)
+        self.qualified_name: str = schema.name
+        self.name: str = schema.name.partition("::")[2]
+        self.decompose = _torch.composite_kernel(op)
+
+        self.names = tuple(a.name for a in arguments)
+        self.types = tuple(str(a.type) for a in arguments)
+        self.list_sizes = tuple(a.N for a in arguments)
+        self.positional = tuple(a.name for a in arguments if not a.kwarg_only)
+        self.defaults = {a.name: _default(a) for a in arguments if a.has_default_value()}
+        self.has_out = any(a.is_out for a in arguments)
+
+        writes = [a for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+        self.written = tuple(a.name for a in writes)
+        self.updates_statistics = schema.name in _UPDATES_STATISTICS
+        self.changes_metadata = torch.Tag.inplace_view in op.tags
+        self.is_view = not writes and any(r.alias_info is not None for r in schema.returns)
+
+        # For each result, the name of the argument that it hands back, if it is one.
+        self.returned = tuple(self._handed_back(r.alias_info, writes) for r in schema.returns)
+
+    @staticmethod
+    def _handed_back(alias: Any, writes: list[Any]) -> str | None:
+        if alias is None or not alias.is_write:
+            return None
+        return next((a.name for a in writes if a.alias_info.before_set == alias.before_set), None)
+
+    def get(self, name: str, args: Args, kwargs: Kwargs) -> Any:
+        """The value of one argument in a call."""
+        index = self.names.index(name)
+        return args[index] if index < len(args) else kwargs.get(name, self.defaults.get(name))
+
+    def filled(self, args: Args, kwargs: Kwargs) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The call with the defaults that torch leaves out put back."""
+        rest = {n: kwargs[n] if n in kwargs else self.defaults[n] for n in self.names[len(args) :]}
+        return (*args, *[rest.pop(n) for n in self.positional[len(args) :]]), rest
+
+    def targets(self, args: Args, kwargs: Kwargs) -> list[torch.Tensor]:
+        """The tensors that this call writes to."""
+        names = self.written
+        if self.updates_statistics and (
+            "training" not in self.names or self.get("training", args, kwargs)
+        ):
+            names += ("running_mean", "running_var")
+        return list(tensors_in([self.get(name, args, kwargs) for name in names], {}))
+
+
+# Keyed by identity because an overload hashes in Python; its plan keeps it alive.
+PLANS: dict[int, Plan] = {}
+
+
+def plan_of(op: _torch.OpOverload) -> Plan:
+    plan = PLANS.get(id(op))
+    if plan is None:
+        plan = PLANS[id(op)] = Plan(op)
+    return plan
+
+
+def overloads(target: object) -> tuple[_torch.OpOverload, ...] | None:
+    """The overloads that `target` stands for, or None if it is not an operator.
+
+    It may be an overload, a packet, a custom operator, one of torch's built-in functions or
+    methods that is named after a packet, or a function whose `operator` attribute is any of those.
+    """
+    target = getattr(target, "operator", target) if _is_function(target) else target
+    target = _torch.custom_overload(target) or packet_of_builtin(target) or target
+    if isinstance(target, _torch.OpOverload):
+        return (target,)
+    if isinstance(target, _torch.OpOverloadPacket):
+        every = (getattr(target, name) for name in target.overloads())
+        return tuple(op for op in every if _torch.is_dispatched(op)) or None
+    return None
+
+
+def packet_of_builtin(function: object) -> _torch.OpOverloadPacket | None:
+    """`aten.mm` for `torch.mm` and `Tensor.mm`; None for anything written in Python."""
+    if type(function) is type(torch.Tensor.mm):
+        ours = issubclass(torch.Tensor, function.__objclass__)  # type: ignore[attr-defined]
+    else:
+        module = getattr(function, "__module__", None) or ""
+        ours = type(function) is type(torch.mm) and module.partition(".")[0] == "torch"
+    packet = getattr(torch.ops.aten, getattr(function, "__name__", ""), None) if ours else None
+    return packet if isinstance(packet, _torch.OpOverloadPacket) else None
+
+
+def _is_function(target: object) -> bool:
+    return type(target) is type(plan_of)
+
+
+def tensors_in(args: Args, kwargs: Kwargs) -> Iterator[torch.Tensor]:
+    """The tensors of a call, in order."""
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value, {})
+
+
+def map_tensors(fn: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """`value` with `fn` applied to each tensor in it, through lists, tuples and dicts."""
+    if isinstance(value, torch.Tensor):
+        return fn(value)
+    kind = type(value)
+    if kind is torch.Size:
+        return value
+    if isinstance(value, list):
+        return [map_tensors(fn, item) for item in value]
+    if isinstance(value, tuple):
+        items = [map_tensors(fn, item) for item in value]
+        return kind(*items) if hasattr(kind, "_fields") else kind(items)
+    if isinstance(value, dict):
+        return {key: map_tensors(fn, item) for key, item in value.items()}
+    return value

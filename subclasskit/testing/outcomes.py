@@ -1,0 +1,52 @@
+"""How one experiment on a subclass can end."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Iterable
+
+# Worst first: a wrong number is worse than a dead process, which nobody can overlook.
+FAILING = ("wrong", "crashed", "raises")
+_SEVERITY = (*FAILING, "equal", "skipped")
+
+
+class Wrong(Exception):
+    """The subclass raised nothing and gave something other than plain torch gives."""
+
+
+class Skip(Exception):
+    """The experiment cannot be set up, so it says nothing about the subclass."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    """`status` is "equal", "raises", "wrong", "crashed" or "skipped"."""
+
+    name: str
+    status: str
+    detail: str = ""
+
+
+def describe(error: BaseException, limit: int = 240) -> str:
+    text = " ".join(f"{type(error).__name__}: {error}".split())
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def attempt(name: str, experiment: Callable[[], object]) -> Outcome:
+    try:
+        with warnings.catch_warnings():
+            # The caller's filters may turn one of torch's deprecation notes into an error.
+            warnings.simplefilter("ignore")
+            experiment()
+    except Wrong as error:
+        return Outcome(name, "wrong", str(error))
+    except Skip as error:
+        return Outcome(name, "skipped", str(error))
+    except Exception as error:
+        return Outcome(name, "raises", describe(error))
+    return Outcome(name, "equal")
+
+
+def worst(outcomes: Iterable[Outcome]) -> Outcome:
+    return min(outcomes, key=lambda outcome: _SEVERITY.index(outcome.status))

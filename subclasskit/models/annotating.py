@@ -1,1 +1,54 @@
-__all__: list[str] = []
+"""Annotating a parameter or a model in place."""
+
+from __future__ import annotations
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from ..errors import ArgumentError
+from ..parameters.combining import describe, parts_of
+from ..parameters.constructing import annotate_in_place
+from ..parameters.state import require_annotation, restored_on_error
+from .preserving import preserve
+from .selection import Where, select
+
+__all__ = ["annotate"]
+
+_Target = TypeVar("_Target", bound=torch.Tensor | nn.Module)
+
+
+def annotate(target: _Target, cls: type, /, where: Where = "*", **fields: Any) -> _Target:
+    """Adds the annotation `cls` to a parameter, or to those of a model that `where` matches.
+
+    Each stays the same object, so ties, hooks and optimizers stay valid. A model is also
+    preserved. Returns `target`, and leaves it as it was if anything raises.
+    """
+    require_annotation(cls, "sk.annotate")
+    if parts_of(cls).host is not None:
+        raise ArgumentError(
+            f"sk.annotate cannot turn a parameter into a {parts_of(cls).host.__name__}.\n"
+            "Pass only annotations, and apply a wrapper with sk.wrap."
+        )
+    if isinstance(target, nn.Module):
+        params = [match.param for match in select(target, where, "sk.annotate")]
+    elif not isinstance(target, nn.Parameter):
+        raise ArgumentError(
+            f"sk.annotate was given {describe(target)}.\nPass a model or an nn.Parameter; "
+            f"{cls.__name__}(tensor) makes a new parameter from any tensor."
+        )
+    elif where != "*":
+        raise ArgumentError(
+            f"sk.annotate: where={where!r} chooses among the parameters of a model, but it was "
+            "given one parameter.\nLeave `where` out, and pass fields by name."
+        )
+    else:
+        params = [target]
+
+    with restored_on_error(params):
+        for param in params:
+            annotate_in_place(param, cls, fields)
+        if isinstance(target, nn.Module):
+            preserve(target)
+    return target

@@ -1,0 +1,142 @@
+"""The base of every annotation, and what a generated class must define again."""
+
+from __future__ import annotations
+
+import reprlib
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _torch_annot as _torch
+from .. import registry
+from . import copying, flattening, foreign
+from .combining import Parts, is_registered, parts_of
+from .constructing import construct, is_accelerate, new_parameter
+from .state import (
+    UNSET,
+    annotations_of,
+    apply_annotations,
+    bare,
+    carry_into,
+    class_after_swap,
+    set_requires_grad,
+)
+
+# The registered class whose `__init__` has yet to run on an instance of a generated class.
+_PENDING_INIT = "_sk_pending_init"
+
+
+class AnnotatedParameter(nn.Parameter):
+    """Takes the place of `nn.Parameter` among the bases of an annotation."""
+
+    def __new__(cls, data: Any = None, requires_grad: Any = None, **fields: Any) -> Any:
+        parts_of(cls)
+        if not is_registered(cls):
+            return construct(cls, data, requires_grad, fields, _torch.caller_frame())
+        out = new_parameter(cls.__name__, data, requires_grad)
+        has_init = cls.__init__ is not AnnotatedParameter.__init__
+        apply_annotations(out, {cls: {} if has_init else fields})
+        if type(out) is not cls:
+            vars(out)[_PENDING_INIT] = cls
+        return out
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # Python calls this after `nn.Parameter(annotated)` too, so `__new__` does the work.
+        pending = vars(self).pop(_PENDING_INIT, None)
+        if pending is not None:
+            pending.__init__(self, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, _keeping_annotations(self, name, value))
+
+    def detach(self) -> torch.Tensor:
+        # `state_dict` needs a plain tensor from this, and `nn.Parameter` the same class.
+        if not torch.compiler.is_dynamo_compiling() and _torch.is_parameter_constructor(
+            _torch.caller_frame()
+        ):
+            return copying.detached(self)
+        return torch.Tensor.detach(self)
+
+    __copy__ = copying.shallow_copy
+    __deepcopy__ = copying.deep_copy
+    __reduce_ex__ = copying.reduce
+
+    @reprlib.recursive_repr()
+    def __repr__(self) -> str:
+        data = bare(self)
+        set_requires_grad(data, self.requires_grad)
+        calls = (
+            f"{cls.__name__}({', '.join(f'{k}={v!r}' for k, v in values.items())})"
+            for cls, values in annotations_of(self).items()
+        )
+        return f"Parameter with {', '.join(calls)} containing:\n{data!r}"
+
+    @staticmethod
+    def _sk_overrides(parts: Parts) -> dict[str, Any]:
+        """The body of a generated class: what its first base would otherwise decide."""
+        names = ["__init__"]
+        if parts.host is not None or parts.has_registered:
+            names += ["__copy__", "__deepcopy__", "__reduce_ex__"]
+        body = {name: vars(AnnotatedParameter)[name] for name in names}
+        body["__new__"] = _generated_new
+        if parts.host is not None:
+            body = foreign.overrides(parts.host) | flattening.overrides(parts) | body
+            body |= _host_overrides(parts)
+        return body
+
+
+def _keeping_annotations(t: torch.Tensor, name: str, value: Any) -> Any:
+    # `swap_tensors` replaces `__class__` and then `__dict__` through setattr.
+    if name == "__class__":
+        return class_after_swap(t, value)
+    if name == "__dict__":
+        carry_into(t, value)
+    elif UNSET in t.__dict__:
+        t.__dict__[UNSET] -= {name}
+    return value
+
+
+def _host_overrides(parts: Parts) -> dict[str, Any]:
+    host = parts.host
+
+    def __setattr__(self: torch.Tensor, name: str, value: Any) -> None:
+        host.__setattr__(self, name, _keeping_annotations(self, name, value))
+
+    def detach(self: torch.Tensor) -> torch.Tensor:
+        if torch.compiler.is_dynamo_compiling():
+            return torch.Tensor.detach(self)
+        # A compiled graph would return the field values that it was traced with.
+        if torch.compiler.is_compiling() and not _torch.is_parameter_constructor(
+            _torch.caller_frame()
+        ):
+            return bare(self)
+        return copying.detached(self)
+
+    reprs = (cls.__repr__ for cls in parts.annotations)
+    ours = AnnotatedParameter.__repr__
+    custom = next((method for method in reprs if method is not ours), ours)
+    return {"__setattr__": __setattr__, "detach": detach, "__repr__": custom}
+
+
+def _generated_new(cls: type, *args: Any, **kwargs: Any) -> Any:
+    parts, caller = parts_of(cls), _torch.caller_frame()
+    if parts.host is not None and not (is_accelerate(caller) or _annotates(parts, args, kwargs)):
+        # The tensor class's own code builds a result with `cls(...)` or `type(self)(...)`.
+        return parts.host(*args, **kwargs)
+
+    def call(data: Any = None, requires_grad: Any = None, **fields: Any) -> Any:
+        return construct(cls, data, requires_grad, fields, caller)
+
+    return call(*args, **kwargs)
+
+
+def _annotates(parts: Parts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call has the form `cls(data, requires_grad, **fields)`."""
+    if not args or not isinstance(args[0], torch.Tensor):
+        return False
+    if len(args) > 2 or (len(args) == 2 and not isinstance(args[1], bool | None)):
+        return False
+    if isinstance(args[0], parts.host) or not parts.field_names.isdisjoint(kwargs):
+        return True
+    return "requires_grad" in kwargs and registry.kind_of(parts.host) == "wrapper"

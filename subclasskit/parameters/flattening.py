@@ -1,0 +1,86 @@
+"""The flatten protocol of an annotated wrapper, through which tracers rebuild it."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import torch
+
+from .combining import Parts
+from .state import Annotations, add_classes, annotations_of
+
+
+class _Context:
+    """A tensor class's flatten context, with the fields of the annotations beside it.
+
+    The fields take no part in equality: dynamo guards on those that the code reads, and a
+    change to any other must not cause a recompilation.
+    """
+
+    inner: Any
+    annotations: Annotations
+
+    def __eq__(self, other: object) -> bool:
+        return self.inner == _inner(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.inner)
+
+    def __repr__(self) -> str:
+        return repr(self.inner)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Context:
+        return _context(copy.deepcopy(self.inner, memo), self.annotations)
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # Only the compile cache pickles this, and a field may hold anything.
+        return _context, (self.inner, {})
+
+
+# Dynamo unpacks the context of a DTensor, and libraries index their own.
+_CONTAINERS = {
+    kind: type(f"_{kind.__name__.title()}Context", (_Context, kind), {})
+    for kind in (tuple, list, dict)
+}
+
+
+def _context(inner: Any, annotations: Annotations) -> _Context:
+    container = _CONTAINERS.get(type(inner))
+    context = _Context() if container is None else container(inner)
+    context.inner, context.annotations = inner, annotations
+    return context
+
+
+def _inner(context: Any) -> Any:
+    return context.inner if isinstance(context, _Context) else context
+
+
+def overrides(parts: Parts) -> dict[str, Any]:
+    host = parts.host
+    if not hasattr(host, "__tensor_flatten__"):
+        return {}
+
+    def flatten(self: torch.Tensor) -> tuple[list[str], _Context]:
+        names, inner = host.__tensor_flatten__(self)
+        return names, _context(inner, annotations_of(self))
+
+    def unflatten(tensors: Any, context: Any, outer_size: Any, outer_stride: Any) -> torch.Tensor:
+        out = host.__tensor_unflatten__(tensors, _inner(context), outer_size, outer_stride)
+        if isinstance(context, _Context):
+            add_classes(out, context.annotations)
+            for values in context.annotations.values():
+                vars(out).update(values)
+        return out
+
+    body: dict[str, Any] = {
+        "__tensor_flatten__": flatten,
+        "__tensor_unflatten__": staticmethod(unflatten),
+    }
+    if hasattr(host, "__metadata_guard__"):
+        guard = host.__metadata_guard__
+        body["__metadata_guard__"] = staticmethod(lambda a, b: guard(_inner(a), _inner(b)))
+    return body

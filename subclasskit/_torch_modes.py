@@ -1,0 +1,133 @@
+"""The private torch names that modes use."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any, TypeVar
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+from ._torch import DispatchKey as DispatchKey
+from ._torch import HigherOrderOperator as HigherOrderOperator
+from ._torch import OpOverload as OpOverload
+from ._torch import schema as schema
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# ----------------------------------------------------------------------------- the mode stack
+
+push_mode = torch._C._push_on_torch_dispatch_stack
+pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
+set_key_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+
+
+def user_modes() -> list[Any]:
+    """This thread's modes, outermost first, less those such as fake mode that always run last."""
+    every = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    return [mode for mode in every if not hasattr(mode, "_mode_key")]
+
+
+def has_own_kernel(op: OpOverload, tensor: torch.Tensor) -> bool:
+    """Whether the tensor's backend has a kernel that takes the place of the composite one."""
+    backends = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+    key = (torch._C._dispatch_keys(tensor) & backends).highestPriorityTypeId()
+    return tensor.is_nested or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def eager_kernel(op: HigherOrderOperator) -> Callable[..., Any]:
+    return op.py_kernels[DispatchKey.CompositeExplicitAutograd]
+
+
+# ------------------------------------------------------------------------ modes and the compiler
+
+_eval_frame: Any = torch._C._dynamo.eval_frame
+
+# Sets this thread's compiler callback and returns the previous one; None turns the compiler off.
+set_compiler_callback = _eval_frame.set_eval_frame
+
+
+def never_compiled(*, callees: bool) -> Callable[[_F], _F]:
+    """Marks a function's frames as not for dynamo. Unlike `disable`, that costs nothing a call."""
+
+    def mark(fn: _F) -> _F:
+        action = _eval_frame._FrameAction
+        below = action.SKIP if callees else action.DEFAULT
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, below)
+        _eval_frame.set_code_exec_strategy(fn.__code__, strategy)
+        return fn
+
+    return mark
+
+
+def compiler_stance() -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.eval_frame._stance
+
+
+def set_compiler_stance(stance: Any) -> None:
+    torch._dynamo.eval_frame._set_stance(stance)
+
+
+def capturing_higher_order_operator() -> bool:
+    """Whether `torch.cond` or its like is calling `torch.compile` to capture its functions."""
+    utils = sys.modules.get("torch._higher_order_ops.utils")
+    if hasattr(utils, "_in_hop_compile"):
+        return utils._in_hop_compile()  # type: ignore[union-attr]
+    # Older versions have no flag for it, but turn this setting on for the time of the capture.
+    return torch._dynamo.config.allow_empty_graphs
+
+
+# ----------------------------------------------------------------------- modes and autograd
+
+running_node = torch._C._current_autograd_node
+running_backward_id = torch._C._current_graph_task_id
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def recomputed_regions() -> list[Any]:
+    """The innermost running forward of each kind that backward will run again.
+
+    One kind is the record of a non-reentrant checkpoint. The other is the autograd node of a
+    reentrant checkpoint or a higher-order operator.
+    """
+    regions = []
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
+        cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__, strict=True))
+        regions.append(cells["frame"].cell_contents)
+    # An autograd.Function turns forward-mode gradients off, which is cheaper to see than frames.
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == "forward" and (
+                "Checkpoint" in code.co_qualname or "_higher_order_ops" in code.co_filename
+            ):
+                node = frame.f_locals.get("ctx")
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    return [*regions, node]
+            frame = frame.f_back
+    return regions
+
+
+def before_recomputation(region: Any, check: Callable[[], None]) -> None:
+    """Has `check` called before backward runs one of `recomputed_regions()` again."""
+    if isinstance(region, torch.autograd.function.BackwardCFunction):
+        region.register_prehook(lambda gradients: check())  # type: ignore[attr-defined]
+        return
+    recompute = region.recompute_fn
+
+    def checked(*args: Sequence[Any]) -> Any:
+        check()
+        return recompute(*args)
+
+    region.recompute_fn = checked

@@ -1,0 +1,265 @@
+"""The class that every mode is an instance of."""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from types import FrameType, TracebackType
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+from .. import _torch_modes as _torch
+from ..errors import ArgumentError, DefinitionError, DispatchError
+from ..operators import Plan, overloads, plan_of
+from ..rules import RuleTable, arguments_for, name_of, operator_rules
+from .blocks import Block, innermost
+from .recomputing import note_change
+from .unpacking import SHOWN, is_hidden, unpacked
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_RULES = RuleTable()
+_CONJUGATE, _NEGATIVE = _torch.DispatchKey.Conjugate, _torch.DispatchKey.Negative
+_set_excluded = _torch.set_key_excluded
+
+
+class Mode(_torch.TorchDispatchMode):
+    """Behaviour for every operator in a `with` block. Override `dispatch`, `observe` or both.
+
+    `ops` limits those two methods to some operators, and `modules=True` lets them call
+    `sk.current_module()`. Give either as a class keyword, or to `__init__`.
+    """
+
+    supports_higher_order_operators = True
+
+    # Identities of overloads, which their plans keep alive; None stands for every operator.
+    _sk_ops: frozenset[int] | None = None
+    _sk_modules = False
+    _sk_dispatches: ClassVar[bool] = False
+    _sk_observes: ClassVar[bool] = False
+    _sk_has_rules: ClassVar[bool] = False
+    _sk_keeps_values: ClassVar[bool] = False
+
+    def __init_subclass__(cls, *, ops: Any = None, modules: bool | None = None, **rest: Any):
+        super().__init_subclass__(**rest)
+        if "__torch_dispatch__" in vars(cls):
+            raise DefinitionError(
+                f"{cls.__name__} defines __torch_dispatch__, which sk.Mode provides.\n"
+                "Override dispatch(self, op, args, kwargs) instead."
+            )
+        _configure(cls, cls.__name__, ops, modules)
+        cls._sk_dispatches = cls.dispatch is not Mode.dispatch
+        cls._sk_observes = cls.observe is not Mode.observe
+        for name, wanted in (("dispatch", DISPATCH), ("observe", OBSERVE)):
+            if inspect.isfunction(vars(cls).get(name)):
+                require_arguments(vars(cls)[name], ("self", *wanted))
+
+    def __init__(self, *, ops: Any = None, modules: bool | None = None) -> None:
+        _configure(self, type(self).__name__, ops, modules)
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Returns the operator's result. `NotImplemented` runs the operator unchanged."""
+        return op(*args, **kwargs)
+
+    def observe(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
+        """Looks at an operator after it ran."""
+
+    @classmethod
+    def implements(cls, *ops: Any) -> Callable[[F], F]:
+        """Registers a rule that takes the mode and then the operator's own arguments.
+
+        It is tried before `dispatch`, and declines by returning `NotImplemented`.
+        """
+        if cls is Mode or not ops:
+            raise DefinitionError(
+                "A rule needs a mode of your own and at least one operator.\n"
+                "Write @MyMode.implements(torch.ops.aten.mm)."
+            )
+        for target in ops:
+            _visible_overloads(cls.__name__, target)
+
+        def register(fn: F) -> F:
+            found = [operator_rules(target, fn, (cls,), leading=1) or [] for target in ops]
+            _RULES.add(pair for pairs in found for pair in pairs)
+            cls._sk_has_rules = True
+            return fn
+
+        return register
+
+    def __call__(self, fn: F) -> F:
+        """Decorates `fn` so that each call runs under this mode."""
+        require_plain_function(fn, f"{self!r} as a decorator")
+
+        @functools.wraps(fn)
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return fn(*args, **kwargs)
+
+        return cast(F, decorated)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    @_torch.never_compiled(callees=False)
+    def __enter__(self) -> Self:
+        # Inside a compiled function, dynamo would otherwise go on to compile the block's calls.
+        callback = _torch.set_compiler_callback(None)
+        Block(self, [*_torch.user_modes(), self], [self], callback)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        block = innermost(self)
+        block.close()
+        _torch.set_compiler_callback(block.callback)
+        if isinstance(error, _HiddenTypeError):
+            raise error.original from error.original.__cause__
+
+    @property
+    def _sk_members(self) -> Sequence[Mode]:
+        """The modes that this entry of the stack stands for."""
+        return (self,)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # `never_compiled` does the same without a wrapper around every call.
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # That capture runs its graph eagerly, so the mode still sees every operator.
+        return _torch.capturing_higher_order_operator()
+
+    @_torch.never_compiled(callees=True)
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # torch turns these off here, so kernels would misread the lazy conjugates they make.
+        # It restores its own setting when this method returns.
+        _set_excluded(_CONJUGATE, False)
+        _set_excluded(_NEGATIVE, False)
+        if kwargs is None:
+            kwargs = {}
+        try:
+            plan = SHOWN.get(id(op))
+            if plan is None:
+                instead = unpacked(self, op, args, kwargs)
+                if instead is not None:
+                    return instead(*args, **kwargs)
+                plan = plan_of(op)
+            wanted = self._sk_ops is None or id(op) in self._sk_ops
+            if self._sk_has_rules or (wanted and self._sk_dispatches):
+                out = self._sk_decide(plan, args, kwargs, wanted)
+            else:
+                out = plan.call(*args, **kwargs)
+            if wanted and self._sk_observes:
+                self.observe(op, args, kwargs, out)
+            return out
+        except TypeError as error:
+            if _evaluating_operator_symbol(sys._getframe().f_back):
+                raise _HiddenTypeError(self, op, error) from error
+            raise
+
+    def _sk_decide(self, plan: Plan, args: Any, kwargs: Any, wanted: bool) -> Any:
+        out = NotImplemented
+        if self._sk_has_rules and _RULES.rules(plan.op):
+            for rule in _RULES.candidates(plan.op, (type(self),)):
+                rule_args, rule_kwargs = arguments_for(rule, plan, args, kwargs)
+                out = rule.fn(self, *rule_args, **rule_kwargs)
+                if out is not NotImplemented:
+                    break
+        if out is NotImplemented and wanted and self._sk_dispatches:
+            out = self.dispatch(plan.op, args, kwargs)
+        if out is NotImplemented:
+            return plan.call(*args, **kwargs)
+        if out is None and _always_has_result(plan):
+            raise DispatchError(
+                f"{self!r} returned None for {plan.op}.\n"
+                "Return the operator's result, or use @sk.observer if the mode only looks."
+            )
+        if not self._sk_keeps_values:
+            note_change(self)
+        return out
+
+
+DISPATCH = ("op", "args", "kwargs")
+OBSERVE = (*DISPATCH, "out")
+
+
+class _HiddenTypeError(DispatchError):
+    """Takes a `TypeError` to the end of the block, where it is raised as itself.
+
+    torch would swallow it: `a + b` would report unsupported operands, and `a == b` give False.
+    """
+
+    def __init__(self, mode: Mode, op: Any, original: TypeError) -> None:
+        super().__init__(f"{op} under {mode!r} raised {type(original).__name__}: {original}")
+        self.original = original
+
+
+def _evaluating_operator_symbol(frame: FrameType | None) -> bool:
+    if frame is None:
+        return False
+    if frame.f_globals.get("__name__") == "torch._tensor":
+        return frame.f_code.co_name.startswith("__") or frame.f_code.co_name == "wrapped"
+    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("BINARY_OP", "COMPARE_OP")
+
+
+def _always_has_result(plan: Plan) -> bool:
+    returns = [str(result.type) for result in _torch.schema(plan.op).returns]
+    # The accessors of jagged tensors give None although their schemas say Tensor.
+    return "Tensor" in returns and not plan.name.startswith("_nested_get")
+
+
+def _configure(target: Any, name: str, ops: Any, modules: bool | None) -> None:
+    if ops is not None:
+        several = isinstance(ops, Iterable) and not callable(ops) and not isinstance(ops, str)
+        every = [op for one in (ops if several else [ops]) for op in _visible_overloads(name, one)]
+        target._sk_ops = frozenset(map(id, every))
+    if modules is not None:
+        target._sk_modules = bool(modules)
+
+
+def _visible_overloads(name: str, target: Any) -> Sequence[_torch.OpOverload]:
+    found = overloads(target)
+    if found is None:
+        raise DefinitionError(
+            f"{name} names {target!r}, which is not an operator.\n"
+            "Name one such as torch.ops.aten.mm, torch.mm or a custom operator."
+        )
+    if all(plan.decompose or is_hidden(plan) for plan in map(plan_of, found)):
+        raise DefinitionError(
+            f"{name} names {name_of(target)}, which torch replaces before any mode sees it.\n"
+            "Name the operators that it runs, such as aten.mm and aten.addmm for a linear layer; "
+            "an observer without ops= shows them."
+        )
+    return found
+
+
+def require_arguments(fn: Callable[..., Any], names: Sequence[str]) -> None:
+    try:
+        inspect.signature(fn).bind_partial(*names)
+        left = list(inspect.signature(fn).parameters.values())[len(names) :]
+        fits = not any(p.kind <= p.POSITIONAL_OR_KEYWORD for p in left)
+    except (TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise DefinitionError(
+            f"{getattr(fn, '__qualname__', fn)} does not take ({', '.join(names)}).\n"
+            "Give it exactly these arguments by position, and put any options after a `*`."
+        )
+
+
+def require_plain_function(fn: Any, user: str) -> None:
+    if not callable(fn):
+        raise ArgumentError(f"{user} was given a {type(fn).__name__}.\nPass a function.")
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(fn) for test in tests):
+        raise ArgumentError(
+            f"{user} cannot cover {getattr(fn, '__name__', fn)}, whose body runs after the call "
+            "has returned.\nApply it to an ordinary function that the body calls."
+        )

@@ -1,0 +1,48 @@
+"""Compiled functions run eagerly under a mode, and compiled again after it.
+
+Left to itself, dynamo marks a function that it meets under a mode as eager for good.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from .. import _torch_modes as _torch
+from .shared import Shared
+
+
+class _EagerUnderModes:
+    """A compiler stance that is "force_eager" under our modes, and the user's own elsewhere.
+
+    A fixed "force_eager" would reach other threads. It would also stop `torch.cond` and
+    `flex_attention` from finding the tensors that their functions close over, and those would
+    silently get no gradient.
+    """
+
+    def __init__(self, usual: Any) -> None:
+        self.usual = usual
+
+    @property
+    def stance(self) -> str:
+        under_ours = any(hasattr(mode, "_sk_members") for mode in _torch.user_modes())
+        if under_ours and not _torch.capturing_higher_order_operator():
+            return "force_eager"
+        return self.usual.stance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.usual, name)
+
+
+class _Stance(Shared):
+    def start(self) -> None:
+        current = _torch.compiler_stance()
+        if not isinstance(current, _EagerUnderModes):
+            _torch.set_compiler_stance(_EagerUnderModes(current))
+
+    def stop(self) -> None:
+        current = _torch.compiler_stance()
+        if isinstance(current, _EagerUnderModes):
+            _torch.set_compiler_stance(current.usual)
+
+
+STANCE = _Stance()

@@ -1,0 +1,95 @@
+"""Modes that are written as one function."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import reprlib
+import types
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, overload
+
+from ..errors import ArgumentError, DefinitionError
+from .base import DISPATCH, OBSERVE, Mode, require_arguments
+
+Handler = Callable[..., Any]
+
+
+class FunctionMode(Mode):
+    """A mode made from a function. Its keyword-only parameters are kept in `options`."""
+
+    _sk_function: ClassVar[Handler]
+    _sk_method: ClassVar[str]
+    _sk_options: ClassVar[inspect.Signature]
+
+    def __init__(self, /, *args: Any, **options: Any) -> None:
+        cls = type(self)
+        try:
+            cls._sk_options.bind(*args, **options)
+        except TypeError as error:
+            raise ArgumentError(
+                f"{cls.__name__}: {error}.\nCall it as {cls.__name__}{cls._sk_options}; "
+                f"as a decorator it needs the parentheses too."
+            ) from None
+        every = cls._sk_options.parameters.values()
+        defaults = {p.name: p.default for p in every if p.default is not p.empty}
+        self.options: Mapping[str, Any] = types.MappingProxyType(defaults | options)
+        # An attribute of the instance, which saves a Python frame for every operator.
+        handler = functools.partial(cls._sk_function, **options) if options else cls._sk_function
+        setattr(self, cls._sk_method, handler)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return functools.partial(type(self), **self.options), ()
+
+    def __repr__(self) -> str:
+        options = ", ".join(f"{name}={reprlib.repr(v)}" for name, v in self.options.items())
+        return f"{type(self).__name__}({options})"
+
+
+def _define(method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:
+    if fn is None:
+        return lambda fn: _define(method, fn, ops, modules)
+    if not (inspect.isfunction(fn) or inspect.ismethod(fn) or isinstance(fn, functools.partial)):
+        raise DefinitionError(
+            f"A mode is made from a function, but was given {fn!r}.\n"
+            "Pass operators as ops=[...], and make a class a subclass of sk.Mode."
+        )
+    require_arguments(fn, DISPATCH if method == "dispatch" else OBSERVE)
+    options = [p for p in inspect.signature(fn).parameters.values() if p.kind >= p.KEYWORD_ONLY]
+    name = getattr(fn, "__name__", "mode")
+    namespace = {
+        "__module__": getattr(fn, "__module__", __name__),
+        "__qualname__": getattr(fn, "__qualname__", name),
+        "__doc__": fn.__doc__,
+        "_sk_function": staticmethod(fn),
+        "_sk_method": method,
+        "_sk_options": inspect.Signature(options),
+        method: staticmethod(fn),
+    }
+    return type(name, (FunctionMode,), namespace, ops=ops, modules=modules)
+
+
+@overload
+def mode(fn: Handler, /, *, ops: Any = None, modules: bool = False) -> type[FunctionMode]: ...
+@overload
+def mode(*, ops: Any = None, modules: bool = False) -> Callable[[Handler], type[FunctionMode]]: ...
+def mode(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False) -> Any:
+    """Makes a mode from `fn(op, args, kwargs, *, options...)`, which returns each result.
+
+    `ops` limits it to some operators. `modules=True` lets it call `sk.current_module()`.
+    """
+    return _define("dispatch", fn, ops, modules)
+
+
+@overload
+def observer(fn: Handler, /, *, ops: Any = None, modules: bool = False) -> type[FunctionMode]: ...
+@overload
+def observer(
+    *, ops: Any = None, modules: bool = False
+) -> Callable[[Handler], type[FunctionMode]]: ...
+def observer(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False) -> Any:
+    """Makes a mode from `fn(op, args, kwargs, out, *, options...)`, which only looks.
+
+    `ops` limits it to some operators. `modules=True` lets it call `sk.current_module()`.
+    """
+    return _define("observe", fn, ops, modules)

@@ -1,0 +1,78 @@
+"""Operators that a mode is not shown whole: it sees the operators that they are made of."""
+
+from __future__ import annotations
+
+import functools
+import types
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from .. import _torch_modes as _torch
+from ..operators import Args, Kwargs, Plan, plan_of, tensors_in
+
+if TYPE_CHECKING:
+    from .base import Mode
+
+# The plans of the operators that a mode is always shown, by identity.
+SHOWN: dict[int, Plan] = {}
+
+# Autograd handles `detach_` itself except in inference mode. The rest are attribute reads, which
+# only fake and jagged tensors dispatch.
+_HIDDEN = frozenset(
+    f"aten::{name}"
+    for name in (
+        *("detach_", "dim", "numel", "size", "stride", "storage_offset", "is_contiguous"),
+        *("sym_numel", "sym_size", "sym_stride", "sym_storage_offset", "sym_is_contiguous"),
+        *("is_strides_like_format", "is_non_overlapping_and_dense"),
+    )
+) | {"prim::device", "prim::layout"}
+
+# These do arithmetic of their own, beside calling the functions that they are given.
+_COMPUTING = frozenset({"flex_attention", "flex_attention_backward", "out_dtype"})
+
+
+def is_hidden(plan: Plan) -> bool:
+    return plan.qualified_name in _HIDDEN
+
+
+def unpacked(mode: Mode, op: Any, args: Args, kwargs: Kwargs) -> Callable[..., Any] | None:
+    """What to call in place of showing this call to `mode`, or None if it should be shown."""
+    if isinstance(op, _torch.HigherOrderOperator):
+        if op.name() in _COMPUTING:
+            return _under(mode, _torch.eager_kernel(op))
+        return functools.partial(_call_with_bodies_under, mode, op)
+    plan = plan_of(op)
+    if is_hidden(plan):
+        return op
+    if plan.decompose is None:
+        SHOWN[id(op)] = plan
+        return None
+    # A composite operator arrives whole when autograd, which would have split it, is off.
+    if any(_torch.has_own_kernel(op, tensor) for tensor in tensors_in(args, kwargs)):
+        return None
+    return _under(mode, plan.decompose)
+
+
+def _under(mode: Mode, fn: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **kwargs: Any) -> Any:
+        _torch.push_mode(mode)
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            _torch.pop_mode()
+
+    return run
+
+
+def _call_with_bodies_under(mode: Mode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # torch insists on an empty stack when such an operator runs, so each body brings its modes.
+    def bound(value: Any) -> Any:
+        if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
+            return _under(mode, value)
+        if type(value) in (list, tuple):
+            return type(value)(map(bound, value))
+        return _under(mode, value) if isinstance(value, torch.nn.Module) else value
+
+    return op(*map(bound, args), **{name: bound(value) for name, value in kwargs.items()})

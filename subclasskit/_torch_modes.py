@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
 
@@ -63,6 +63,14 @@ def never_compiled(*, callees: bool) -> Callable[[_F], _F]:
     return mark
 
 
+@never_compiled(callees=False)
+def pause_compiler() -> Any:
+    """Turns the compiler off in this thread, and returns what `set_compiler_callback` restores."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break("A subclasskit mode cannot be entered inside a graph.")
+    return set_compiler_callback(None)
+
+
 def compiler_stance() -> Any:
     import torch._dynamo
 
@@ -94,16 +102,22 @@ def node_number(node: Any) -> int:
 
 
 def recomputed_regions() -> list[Any]:
-    """The innermost running forward of each kind that backward will run again.
+    """The running forwards that backward will run again.
 
-    One kind is the record of a non-reentrant checkpoint. The other is the autograd node of a
-    reentrant checkpoint or a higher-order operator.
+    Each is the frame of a non-reentrant checkpoint, or the autograd node of a reentrant one or of
+    a higher-order operator.
     """
-    regions = []
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    if hooks and getattr(hooks[0], "__qualname__", "").startswith("_checkpoint_hook."):
-        cells = dict(zip(hooks[0].__code__.co_freevars, hooks[0].__closure__, strict=True))
-        regions.append(cells["frame"].cell_contents)
+    autograd = torch._C._autograd
+    regions, hooks = [], []
+    # Only the top of the stack of hooks can be read.
+    while top := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        autograd._pop_saved_tensors_default_hooks()
+    for pack, unpack in reversed(hooks):
+        autograd._push_saved_tensors_default_hooks(pack, unpack)
+        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+            regions.append(cells["frame"].cell_contents)
     # An autograd.Function turns forward-mode gradients off, which is cheaper to see than frames.
     if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
         frame: FrameType | None = sys._getframe(1)
@@ -114,7 +128,7 @@ def recomputed_regions() -> list[Any]:
             ):
                 node = frame.f_locals.get("ctx")
                 if isinstance(node, torch.autograd.function.BackwardCFunction):
-                    return [*regions, node]
+                    regions.append(node)
             frame = frame.f_back
     return regions
 
@@ -126,7 +140,7 @@ def before_recomputation(region: Any, check: Callable[[], None]) -> None:
         return
     recompute = region.recompute_fn
 
-    def checked(*args: Sequence[Any]) -> Any:
+    def checked(*args: Any) -> Any:
         check()
         return recompute(*args)
 

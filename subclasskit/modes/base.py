@@ -105,7 +105,7 @@ class Mode(_torch.TorchDispatchMode):
     @_torch.never_compiled(callees=False)
     def __enter__(self) -> Self:
         # Inside a compiled function, dynamo would otherwise go on to compile the block's calls.
-        callback = _torch.set_compiler_callback(None)
+        callback = _torch.pause_compiler()
         Block(self, [*_torch.user_modes(), self], [self], callback)
         return self
 
@@ -118,7 +118,7 @@ class Mode(_torch.TorchDispatchMode):
         block = innermost(self)
         block.close()
         _torch.set_compiler_callback(block.callback)
-        if isinstance(error, _HiddenTypeError):
+        if isinstance(error, HiddenTypeError):
             raise error.original from error.original.__cause__
 
     @property
@@ -161,7 +161,7 @@ class Mode(_torch.TorchDispatchMode):
             return out
         except TypeError as error:
             if _evaluating_operator_symbol(sys._getframe().f_back):
-                raise _HiddenTypeError(self, op, error) from error
+                raise HiddenTypeError(self, op, error) from error
             raise
 
     def _sk_decide(self, plan: Plan, args: Any, kwargs: Any, wanted: bool) -> Any:
@@ -190,7 +190,7 @@ DISPATCH = ("op", "args", "kwargs")
 OBSERVE = (*DISPATCH, "out")
 
 
-class _HiddenTypeError(DispatchError):
+class HiddenTypeError(DispatchError):
     """Takes a `TypeError` to the end of the block, where it is raised as itself.
 
     torch would swallow it: `a + b` would report unsupported operands, and `a == b` give False.
@@ -231,7 +231,8 @@ def _visible_overloads(name: str, target: Any) -> Sequence[_torch.OpOverload]:
             f"{name} names {target!r}, which is not an operator.\n"
             "Name one such as torch.ops.aten.mm, torch.mm or a custom operator."
         )
-    if all(plan.decompose or is_hidden(plan) for plan in map(plan_of, found)):
+    plans = [plan for plan in map(plan_of, found) if len(found) == 1 or not plan.has_out]
+    if plans and all(plan.decompose or is_hidden(plan) for plan in plans):
         raise DefinitionError(
             f"{name} names {name_of(target)}, which torch replaces before any mode sees it.\n"
             "Name the operators that it runs, such as aten.mm and aten.addmm for a linear layer; "

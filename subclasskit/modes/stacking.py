@@ -10,7 +10,7 @@ from typing import Any, Self, cast
 
 from .. import _torch_modes as _torch
 from ..errors import ArgumentError
-from .base import F, Mode, require_plain_function
+from .base import F, HiddenTypeError, Mode, require_plain_function
 from .blocks import Block, innermost
 from .recomputing import Record, members, open_records
 
@@ -54,7 +54,7 @@ class _Fused(Mode):
 
     @_torch.never_compiled(callees=False)
     def __enter__(self) -> Self:
-        callback = _torch.set_compiler_callback(None)
+        callback = _torch.pause_compiler()
         depth = len(_torch.user_modes())
         # Each is really entered, since it may have an `__enter__` of its own.
         with contextlib.ExitStack() as entered:
@@ -100,33 +100,41 @@ def require_mode(mode: object, user: str) -> None:
         )
 
 
+def _completed(stack: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+    """`stack` with each missing mode of ours put right above the modes that it was above."""
+    unclaimed = [(one, at) for at, entry in enumerate(stack) for one in members([entry]) or [entry]]
+    added: list[list[Mode]] = [[] for _ in range(len(stack) + 1)]
+    position = 0
+    for entry in wanted:
+        missing = []
+        for one in members([entry]) or [entry]:
+            found = [i for i, (active, _) in enumerate(unclaimed) if active is one]
+            if found:
+                position = max(position, unclaimed.pop(found[0])[1] + 1)
+            elif isinstance(one, Mode):
+                missing.append(one)
+        if missing:
+            added[position].append(_as_entry(missing))
+    return added[0] + [e for at, entry in enumerate(stack) for e in (entry, *added[at + 1])]
+
+
 @_torch.never_compiled(callees=False)
 def run_under(
-    entries: Sequence[Mode], made_in: Sequence[Record], fn: Callable[..., Any], args: Any, kw: Any
+    wanted: Sequence[Any], made_in: Sequence[Record], fn: Callable[..., Any], args: Any, kw: Any
 ) -> Any:
-    """Calls `fn` with those of `entries` that are not active added to the stack, in their order.
+    """Calls `fn` with those of our modes in the stack `wanted` that are not active added.
 
-    `made_in` are the checkpoints whose recomputation would not know of `entries`.
+    `made_in` are the checkpoints whose recomputation would not know of `wanted`.
     """
-    callback = _torch.set_compiler_callback(None)
+    callback = _torch.pause_compiler()
     try:
-        stack = _torch.user_modes()
-        unclaimed = [(mode, at) for at, entry in enumerate(stack) for mode in members([entry])]
-        position = len(stack)
-        for entry in reversed(entries):
-            missing: list[Mode] = []
-            for mode in reversed(entry._sk_members):
-                found = [i for i, (active, _) in enumerate(unclaimed) if active is mode]
-                if found:
-                    position = min(position, unclaimed.pop(found[-1])[1])
-                else:
-                    missing.insert(0, mode)
-            if missing:
-                stack.insert(position, _as_entry(missing))
+        stack = _completed(_torch.user_modes(), wanted)
         records = [record for record in open_records() if record not in made_in]
-        block = Block(fn, stack, members(entries), records=records)
+        block = Block(fn, stack, members(wanted), records=records)
         try:
             return fn(*args, **kw)
+        except HiddenTypeError as error:
+            raise error.original from error.original.__cause__
         finally:
             block.close()
     finally:
@@ -139,14 +147,14 @@ def carry(fn: F) -> F:
     A mode that is already active where `fn` is called is not entered again.
     """
     require_plain_function(fn, "sk.carry")
-    entries = [entry for entry in _torch.user_modes() if isinstance(entry, Mode)]
-    if not entries:
+    wanted = _torch.user_modes()
+    if not members(wanted):
         return fn
     made_in = open_records()
 
     # A module's attributes are not copied, as they would be a function's.
     @functools.wraps(fn, updated=())
     def carried(*args: Any, **kwargs: Any) -> Any:
-        return run_under(entries, made_in, fn, args, kwargs)
+        return run_under(wanted, made_in, fn, args, kwargs)
 
     return cast(F, carried)

@@ -1,0 +1,136 @@
+"""Putting an extracted state back: everything is checked before anything is replaced."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..errors import ArgumentError
+from . import trees
+from .copying import Copier
+from .targets import Container, checked, is_module_state, is_optimizer, named_containers, present
+
+Write = tuple[Any, Any, Any]  # container, key, value; or optimizer, None, state
+
+
+def recover_state_dict(target: Any, state: Any) -> None:
+    """Puts the tensors of `state` into `target`, in place of its own. No tensor is written to.
+
+    A state whose names, shapes or dtypes differ from the target's raises and changes nothing.
+    """
+    writes = list(_writes(checked(target, "recover_state_dict"), state, "target"))
+    # Only an optimizer can still refuse, so those go first and are taken back if one does.
+    loads = [(item, value) for item, _, value in writes if is_optimizer(item)]
+    before = [(optimizer, optimizer.state_dict()) for optimizer, _ in loads]
+    for done, (optimizer, value) in enumerate(loads, 1):
+        try:
+            optimizer.load_state_dict(value)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            for changed, old in before[:done]:
+                changed.load_state_dict(old)
+            raise _misfit(type(optimizer).__name__, f"refused it ({error})") from error
+    for container, key, value in writes:
+        if not is_optimizer(container):
+            container[key] = value
+
+
+def _writes(target: Any, state: Any, name: str) -> Iterator[Write]:
+    """What recovering would do, once it is checked."""
+    if isinstance(target, nn.Module) or is_module_state(target):
+        yield from _module_writes(target, state)
+    elif is_optimizer(target):
+        _check_optimizer_state(target, state)
+        yield target, None, state
+    elif isinstance(target, torch.Tensor):
+        if target is not state:
+            raise ArgumentError(
+                f"recover_state_dict: {name} cannot be replaced, as no list or dict holds it.\n"
+                "Keep it in one, or use the tensors of the state directly."
+            )
+    elif (own := trees.children(target)) is not None:
+        new = trees.children(state) or {}
+        _check_keys(own, new, lambda key: f"{name}[{key!r}]")
+        for key, item in own.items():
+            if isinstance(item, torch.Tensor) and isinstance(target, MutableMapping | list):
+                _check_tensor(item, new[key], f"{name}[{key!r}]")
+                yield target, key, new[key]
+            else:
+                yield from _writes(item, new[key], f"{name}[{key!r}]")
+
+
+def _module_writes(target: Any, state: Any) -> Iterator[Write]:
+    if not is_module_state(state):
+        raise ArgumentError(
+            f"recover_state_dict: the state for {type(target).__name__} is a "
+            f"{type(state).__name__}.\nPass a ModuleState from extract_state_dict, or give a "
+            "state_dict() to load_state_dict."
+        )
+    if isinstance(target, nn.Module):
+        params, buffers = named_containers(target)
+    else:
+        params = {f"params[{i}]": own for i, own in enumerate(target.params)}
+        buffers = {f"buffers[{i}]": own for i, own in enumerate(target.buffers)}
+    yield from _container_writes(params, state.params, "parameters")
+    if state.buffers:  # none were taken under with_buffers=False
+        copier = Copier("reference", None, "recover_state_dict")
+        for container, key, tensor in _container_writes(buffers, state.buffers, "buffers"):
+            yield container, key, copier.detached(tensor) if state.detach_buffers else tensor
+
+
+def _container_writes(
+    named: dict[str, Any], given: tuple[Container, ...], kind: str
+) -> Iterator[Write]:
+    for position, (prefix, own) in enumerate(named.items()):
+        dotted = f"{prefix}." if prefix else ""
+        new = present(given[position]) if position < len(given) else {}
+        # A slot that is registered but holds None may be filled.
+        slots = {key: t for key, t in own.items() if t is not None or key in new}
+        _check_keys(slots, new, dotted.__add__)
+        for key, tensor in new.items():
+            _check_tensor(tensor if slots[key] is None else slots[key], tensor, dotted + key)
+            yield own, key, tensor
+    for position, extra in enumerate(given[len(named) :], len(named)):
+        _check_keys({}, extra, f"{{}} (in dict {position} of the {kind})".format)
+
+
+def _check_optimizer_state(optimizer: Any, state: Any) -> None:
+    name, current = type(optimizer).__name__, optimizer.state_dict()
+    if is_module_state(state) or trees.children(state) is None:
+        raise _misfit(name, f"was given a {type(state).__name__}")
+    own, new = trees.children(current) or {}, trees.children(state) or {}
+    _check_keys(own, new, lambda key: f"entry {key!r} of {name}'s state")
+    for key in own:
+        ours, theirs = trees.tensors(own[key]), trees.tensors(new[key])
+        label = f"{{}} in entry {key!r} of {name}'s state".format
+        # State appears at the first step: for a whole group in TorchOpt, by parameter in torch.
+        if ours and theirs and not isinstance(optimizer, torch.optim.Optimizer):
+            _check_keys(ours, theirs, label)
+        for path in filter(theirs.__contains__, ours):
+            _check_tensor(ours[path], theirs[path], label(path))
+
+
+def _check_keys(own: Mapping[Any, Any], new: Mapping[Any, Any], label: Any) -> None:
+    for key in own:
+        if key not in new:
+            raise _misfit(label(key), "is missing from the state")
+    for key in new:
+        if key not in own:
+            raise _misfit(label(key), "is in the state but not in the target")
+
+
+def _check_tensor(own: torch.Tensor, new: object, name: str) -> None:
+    if not isinstance(new, torch.Tensor):
+        raise _misfit(name, f"is a {type(new).__name__} in the state, not a tensor")
+    if (own.shape, own.dtype) != (new.shape, new.dtype):
+        ours, theirs = (f"{t.dtype} of shape {tuple(t.shape)}" for t in (own, new))
+        raise _misfit(name, f"is {ours} in the target and {theirs} in the state")
+
+
+def _misfit(name: str, problem: str) -> ArgumentError:
+    return ArgumentError(
+        f"recover_state_dict: {name} {problem}.\n"
+        "Nothing was changed. Pass a state that was extracted from a target of the same structure."
+    )

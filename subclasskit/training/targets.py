@@ -1,0 +1,64 @@
+"""The kinds of object whose tensors can be taken: modules, their states, optimizers and trees."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, MappingView
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .. import _torch_training as _torch
+from ..errors import ArgumentError
+from . import trees
+
+Container = dict[str, torch.Tensor]
+
+
+class ModuleState(NamedTuple):
+    """A module's tensors, in one dict for each submodule that has parameters or buffers."""
+
+    params: tuple[Container, ...]
+    buffers: tuple[Container, ...]
+    visual_contents: dict[Any, Any] | None = None
+    detach_buffers: bool = False
+
+
+def is_optimizer(item: object) -> bool:
+    methods = (getattr(item, name, None) for name in ("state_dict", "load_state_dict"))
+    return not isinstance(item, nn.Module | Mapping | type) and all(map(callable, methods))
+
+
+def has_state(item: object) -> bool:
+    return isinstance(item, nn.Module) or is_optimizer(item)
+
+
+def is_module_state(item: object) -> bool:
+    """True for TorchOpt's class too."""
+    return getattr(type(item), "_fields", None) == ModuleState._fields
+
+
+def checked(target: Any, caller: str) -> Any:
+    if isinstance(target, Iterator | MappingView):
+        return list(target)  # type: ignore[arg-type]
+    if isinstance(target, torch.Tensor) or has_state(target) or trees.children(target) is not None:
+        return target
+    raise ArgumentError(
+        f"{caller}: `target` is a {type(target).__name__}.\nPass a module, a ModuleState, a tree "
+        "of tensors, or an optimizer with state_dict and load_state_dict."
+    )
+
+
+def named_containers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    params, buffers = {}, {}
+    for name, part in module.named_modules():
+        own_params, own_buffers = _torch.tensor_containers(part)
+        if len(own_params):
+            params[name] = own_params
+        if len(own_buffers):
+            buffers[name] = own_buffers
+    return params, buffers
+
+
+def present(container: Any) -> Container:
+    return {key: value for key, value in container.items() if value is not None}

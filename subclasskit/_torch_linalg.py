@@ -1,0 +1,79 @@
+"""Private torch names that an operator with its own autograd kernel needs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch._C._dynamo import eval_frame as _eval_frame
+from torch._functorch.utils import enable_single_level_autograd_function
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+# An autograd.Function that records for the current torch.func transform alone, as the autograd
+# kernel of a built-in operator does. The public class cannot be applied inside the dispatcher.
+KernelFunction = torch.autograd.function._SingleLevelFunction
+
+
+def autograd_kernel(op: Any, function: type[KernelFunction]) -> Callable[..., Any]:
+    """A kernel for the Autograd key that differentiates `op` by `function`.
+
+    `function.forward(ctx, run, *args)` gets the value from `run()`. Unlike the kernel that
+    `torch.library.register_autograd` makes, this one serves forward mode and `torch.func` too.
+    """
+    apply = function.apply  # type: ignore[attr-defined]
+
+    @never_compiled
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        def run() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+
+        if not torch._C._are_functorch_transforms_active():
+            return apply(run, *args)
+
+        # `apply` turns both kinds of gradient off, which would hide `op` from outer transforms.
+        reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def run_for_outer_transforms() -> Any:
+            with (
+                torch.set_grad_enabled(reverse),
+                torch.autograd.forward_ad._set_fwd_grad_enabled(forward),
+            ):
+                return run()
+
+        with enable_single_level_autograd_function():
+            return apply(run_for_outer_transforms, *args)
+
+    return kernel
+
+
+@contextlib.contextmanager
+def saved_primals(ctx: Any) -> Iterator[list[torch.Tensor]]:
+    """For a `jvp` method: the saved tensors without their tangents, with forward mode on.
+
+    torch turns it off around `jvp`, so that a `torch.func.jvp` further out would silently get zero.
+    """
+    with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+        yield [torch._unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
+
+
+def never_compiled(fn: _F) -> _F:
+    """Keeps dynamo out of `fn` and all it calls. `torch.compiler.disable` would import dynamo."""
+    skip = _eval_frame._FrameAction.SKIP
+    _eval_frame.set_code_exec_strategy(fn.__code__, _eval_frame._FrameExecStrategy(skip, skip))
+    return fn
+
+
+def is_unobserved(*tensors: torch.Tensor) -> bool:
+    """Whether no compiler, subclass, mode or transform would see an operator on `tensors`."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(tensors)
+        or any(torch._C._dispatch_keys(t).has(torch._C.DispatchKey.Python) for t in tensors)
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )

@@ -1,0 +1,114 @@
+"""The arithmetic of the block-diagonal operators, on plain tensors."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+# A CPU BLAS spends more on packing a block narrower than this than on multiplying by it.
+_MERGED_WIDTH = 16
+# Merging costs a few small operators, which only this many rows times blocks pay back.
+_MERGE_FROM = 4096
+# Up to this many elements a temporary result stays in cache, so copying it is cheaper than
+# calling BLAS once for each block, which is what torch does for a strided result.
+_CACHED_ELEMENTS = 1 << 17
+
+
+def addmm(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> Tensor:
+    """Writes `X @ block_diag(*W) + bias` to `out`, which is contiguous and overlaps no operand."""
+    blocks, k, n = W.shape
+    rows = math.prod(X.shape[:-1])
+    X, result = _matrix(X, rows), out.view(rows, blocks * n)
+    if bias is not None and out.dim() > 2 and bias.dim() > 1:
+        # Flattening a bias that varies over only some of the leading dimensions would copy it.
+        return addmm(None, X, W, result).view_as(out).add_(bias)
+
+    group = _group_size(rows, W.shape, W.device)
+    # 0 * inf is NaN, so the zeros in a merged block would carry a non-finite input to the
+    # neighbouring blocks. Any such input makes the sum non-finite.
+    if group == 1 or not X.sum().isfinite():
+        _multiply(bias, X, W, result)
+        return out
+
+    merged = blocks - blocks % group
+    parts = [(0, merged, _merge(W[:merged], group)), (merged, blocks, W[merged:])]
+    for start, stop, weight in parts:
+        if start < stop:
+            columns = slice(start * n, stop * n)
+            part = None if bias is None else bias.expand_as(result)[:, columns]
+            _multiply(part, X[:, start * k : stop * k], weight, result[:, columns])
+    return out
+
+
+def outer(X: Tensor, Y: Tensor, blocks: int, k: int, n: int) -> Tensor:
+    """The diagonal blocks of `X.T @ Y`, with the leading dimensions of both taken as rows."""
+    rows = math.prod(X.shape[:-1])
+    X, Y = _matrix(X, rows), _matrix(Y, rows)
+    group = _group_size(rows, (blocks, k, n), X.device)
+    if group == 1:
+        return torch.bmm(_split(X, blocks, k).mT, _split(Y, blocks, n))
+
+    # The products across blocks are dropped, not multiplied by zero, so a NaN cannot spread.
+    groups = blocks // group
+    merged = groups * group
+    wide = torch.bmm(
+        _split(X[:, : merged * k], groups, group * k).mT,
+        _split(Y[:, : merged * n], groups, group * n),
+    )
+    out = X.new_empty(blocks, k, n)
+    out[:merged].view(groups, group, k, n).copy_(diagonal_blocks(wide, group, k, n))
+    if merged < blocks:
+        out[merged:] = outer(X[:, merged * k :], Y[:, merged * n :], blocks - merged, k, n)
+    return out
+
+
+def diagonal_blocks(dense: Tensor, blocks: int, k: int, n: int) -> Tensor:
+    """A view (..., blocks, k, n) of the diagonal blocks of (..., blocks * k, blocks * n)."""
+    grid = dense.view(*dense.shape[:-2], blocks, k, blocks, n)
+    return grid.diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
+
+
+def _group_size(rows: int, shape: tuple[int, ...], device: torch.device) -> int:
+    """How many neighbouring blocks to multiply as one."""
+    blocks, k, n = shape
+    if device.type != "cpu" or rows * blocks < _MERGE_FROM or k == 0 or n == 0:
+        return 1
+    return max(1, min(blocks, _MERGED_WIDTH // max(k, n)))
+
+
+def _merge(W: Tensor, group: int) -> Tensor:
+    blocks, k, n = W.shape
+    wide = W.new_zeros(blocks // group, group * k, group * n)
+    diagonal_blocks(wide, group, k, n).copy_(W.unflatten(0, (-1, group)))
+    return wide
+
+
+def _multiply(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
+    blocks, k, n = W.shape
+    X, target = _split(X, blocks, k), _split(out, blocks, n)
+    if bias is not None:
+        bias = _split(bias.expand_as(out), blocks, n)
+    if out.numel() <= _CACHED_ELEMENTS and blocks > 1:
+        product = torch.bmm(X, W)
+        if bias is None:
+            target.copy_(product)
+        else:
+            torch.add(product, bias, out=target)
+    elif bias is None:
+        torch.bmm(X, W, out=target)
+    else:
+        torch.baddbmm(bias, X, W, out=target)
+
+
+def _matrix(X: Tensor, rows: int) -> Tensor:
+    """`X` as a matrix that BLAS can read in place; otherwise torch copies it block by block."""
+    if X.dim() != 2:
+        X = X.reshape(rows, X.shape[-1])
+    return X if min(X.stride()) == 1 else X.contiguous()
+
+
+def _split(matrix: Tensor, blocks: int, width: int) -> Tensor:
+    """A view (blocks, rows, width) of (rows, blocks * width)."""
+    return matrix.view(matrix.shape[0], blocks, width).transpose(0, 1)

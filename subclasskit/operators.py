@@ -24,6 +24,31 @@ _UPDATES_STATISTICS = frozenset(
     }
 )
 
+_SIMPLE = frozenset(
+    f"aten::{name}{suffix}"
+    for name in (
+        "add",
+        "sub",
+        "mul",
+        "div",
+        "neg",
+        "sqrt",
+        "relu",
+        "lerp",
+        "addcmul",
+        "addcdiv",
+        "mm",
+    )
+    for suffix in ("", "_")
+)
+
+_BATCH_PREFIXES = (
+    "aten::_foreach_",
+    "aten::_amp_foreach_",
+    "aten::_fused_ada",
+    "aten::_fused_sgd",
+)
+
 # A schema gives the defaults of these types as integers.
 _ENUM_DEFAULTS: dict[str, dict[int, Any]] = {
     "MemoryFormat": {0: torch.contiguous_format, 1: torch.preserve_format},
@@ -51,9 +76,13 @@ class Plan:
         self.qualified_name: str = schema.name
         self.name: str = schema.name.partition("::")[2]
         self.decompose = _torch.composite_kernel(op)
+        self.loop = _torch.loop_kernel(op)
+        # These treat the tensors at one index of their lists apart from those at any other.
+        self.is_batch = schema.name.startswith(_BATCH_PREFIXES)
 
         self.names = tuple(a.name for a in arguments)
         self.types = tuple(str(a.type) for a in arguments)
+        self.has_tensor_lists = any("List[" in kind and "Tensor" in kind for kind in self.types)
         self.list_sizes = tuple(a.N for a in arguments)
         self.positional = tuple(a.name for a in arguments if not a.kwarg_only)
         self.defaults = {a.name: _default(a) for a in arguments if a.has_default_value()}
@@ -64,6 +93,8 @@ class Plan:
         self.updates_statistics = schema.name in _UPDATES_STATISTICS
         self.changes_metadata = torch.Tag.inplace_view in op.tags
         self.is_view = not writes and any(r.alias_info is not None for r in schema.returns)
+        # Whether its kernel surely makes no lazily conjugated or negated tensor of its own.
+        self.is_simple = self.is_view or schema.name in _SIMPLE
 
         # For each result, the name of the argument that it hands back, if it is one.
         self.returned = tuple(self._handed_back(r.alias_info, writes) for r in schema.returns)

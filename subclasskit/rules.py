@@ -24,7 +24,7 @@ class Rule:
     differentiable: bool = False
 
     def __str__(self) -> str:
-        code = getattr(self.fn, "__code__", None)
+        code = getattr(inspect.unwrap(self.fn), "__code__", None)
         place = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(self.fn)
         return f"the rule of {' and '.join(c.__name__ for c in self.classes)} at {place}"
 
@@ -167,14 +167,15 @@ def arguments_for(
         args = args[:count]
     if kwargs and not signature.any_keyword:
         for name in [name for name in kwargs if name not in signature.keywords]:
-            value = kwargs.pop(name)
-            if name not in plan.defaults or not _is_default(value, plan.defaults[name]):
-                raise DispatchError(
-                    f"{plan.op} was called with {name}={value!r}, which {rule} does not take.\n"
-                    f"Add `{name}` to the rule, and return NotImplemented where it cannot cope."
-                )
+            drop_default(kwargs, name, plan.defaults.get(name, ...), plan.op, rule)
     return args, kwargs
 
 
-def _is_default(value: Any, default: Any) -> bool:
-    return value is default or (not hasattr(value, "shape") and value == default)
+def drop_default(kwargs: dict[str, Any], name: str, default: Any, op: object, rule: object) -> None:
+    """Removes an argument that a rule does not take, unless ignoring it would change the result."""
+    value = kwargs.pop(name)
+    if value is not default and (hasattr(value, "shape") or value != default):
+        raise DispatchError(
+            f"{name_of(op)} was called with {name}={value!r}, which {rule} does not take.\n"
+            f"Add `{name}` to the rule, and return NotImplemented where it cannot cope."
+        )

@@ -1,0 +1,160 @@
+"""The class that every `@sk.tensor` class derives from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from .. import _torch
+from ..errors import ArgumentError, DispatchError
+from . import copying, gradients, swapping, tracing
+from .construction import construct
+from .dense import fully_dense
+from .dispatch import dispatch
+from .functions import on_function
+from .implementing import rule_decorator
+from .shells import Shell, core_of, is_encoded, tensors_of, values_of
+from .writes import assign, default_reencode
+
+Tensor = torch.Tensor
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Wrapper(Shell):
+    """The base that `@sk.tensor` adds. Name it yourself so that a type checker sees `implements`."""
+
+    __torch_function__ = _torch.no_torch_function
+    __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
+    _sk_on_functions = on_function
+    reencode = default_reencode
+
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        return construct(cls, args, kwargs)
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    @classmethod
+    def implements(cls, *ops: Any, differentiable: bool = False) -> Callable[[F], F]:
+        """Makes a function the rule for these operators or torch functions.
+
+        It takes the operator's own arguments, and returns NotImplemented to decline. It supplies
+        only the value, unless `differentiable`: then autograd follows it to the fields.
+        """
+        flat = [op for item in ops for op in (item if isinstance(item, (list, tuple)) else [item])]
+        return rule_decorator(flat, (cls,), differentiable)
+
+    def _sk_materialize(self) -> Tensor:
+        return gradients.materialized(self)
+
+    # ------------------------------------------------------------------ what torch would get wrong
+
+    @property
+    def data(self) -> Tensor:
+        return _torch.get_data(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if not isinstance(value, Tensor):
+            raise ArgumentError(
+                f"The data of a {self._sk_spec.name} cannot be a {type(value).__name__}.\n"
+                "Assign a tensor."
+            )
+        assign(self, value)
+        gradients.keep_gradient_encoded(self)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        Tensor.requires_grad_(self, requires_grad)
+        gradients.keep_gradient_encoded(self)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "__dict__":
+            swapping.exchange(self, value)
+        super().__setattr__(name, value)
+        if name == "requires_grad":
+            gradients.keep_gradient_encoded(self)
+        elif name != "__class__" and name in self._sk_spec.tensor_names:
+            self.__dict__.pop("_sk_live", None)
+
+    def tolist(self) -> Any:
+        return fully_dense(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        if self.requires_grad and torch.is_grad_enabled() and not force:
+            raise ArgumentError(
+                f"Can't call numpy() on a {self._sk_spec.name} that requires grad.\n"
+                "Use tensor.detach().numpy() instead."
+            )
+        array = fully_dense(self).numpy(force=force)
+        if is_encoded(core_of(self)):
+            # It is a decoded copy, so a write to it would be lost.
+            array.flags.writeable = False
+        return array
+
+    def _sk_memory(self, wanted: str) -> Tensor:
+        core = core_of(self)
+        if is_encoded(core):
+            raise DispatchError(
+                f"{wanted} needs the values in memory, and {core._sk_spec.name} only has their "
+                "encoding.\nUse one of its fields, or call sk.materialize on it first."
+            )
+        return core
+
+    def data_ptr(self) -> int:
+        return self._sk_memory("data_ptr()").data_ptr()
+
+    def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
+        memory = self._sk_memory("DLPack")
+        return memory.detach().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
+
+    def share_memory_(self) -> Any:
+        for field in tensors_of(self).values():
+            field.share_memory_()
+        return self
+
+    def is_shared(self) -> bool:
+        return all(field.is_shared() for field in tensors_of(self).values())
+
+    def __format__(self, spec: str) -> str:
+        return format(fully_dense(self), spec) if self.dim() == 0 and spec else str(self)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        name = type(self).__name__
+        with _torch.without_modes():
+            parts = [f"{key}={value!r}" for key, value in values_of(self).items()]
+        if self._sk_base is not None:
+            name = f"view of shape {tuple(self.shape)} of {name}"
+        if self.grad_fn is not None:
+            parts.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
+        elif self.requires_grad:
+            parts.append("requires_grad=True")
+        return f"{name}({', '.join(parts)})"
+
+    # ------------------------------------------------------------------------ copying and tracing
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return copying.reduce(self)
+
+    def __copy__(self) -> Any:
+        return copying.shallow_copy(self)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return copying.deep_copy(self, memo)
+
+    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+        return tracing.flatten(self)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls, inner: Any, context: Any, outer_size: Any = None, outer_stride: Any = None
+    ) -> Any:
+        return tracing.unflatten(cls._sk_spec, inner, context, outer_size, outer_stride)
+
+    def __coerce_same_metadata_as_tangent__(self, context: Any, expected: Any = None) -> Any:
+        return tracing.as_tangent(self, context, expected)
+
+    def _stable_hash_for_caching(self) -> str:
+        return tracing.cache_key(self)

@@ -1,0 +1,126 @@
+"""Matching a call of a torch function to the operator or function that has rules for it."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+import torch
+
+from ..operators import Args, Kwargs, Plan, overloads, plan_of
+from .ruling import RULES
+
+Call = tuple[Plan | None, Args, Kwargs]
+
+# Python's operators, with whether the operands are swapped.
+_OPERATORS = {
+    f"__{prefix}{symbol}__": (name, prefix == "r")
+    for symbol, name in {
+        "matmul": "matmul",
+        "add": "add",
+        "sub": "sub",
+        "mul": "mul",
+        "truediv": "div",
+        "pow": "pow",
+    }.items()
+    for prefix in ("", "r")
+}
+_SPELLINGS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
+
+# Operators whose rules must be tried above autograd.
+_EARLY: set[int] = set()
+# For each function seen: the plans that it may stand for, and whether its operands are swapped.
+_CANDIDATES: dict[Any, tuple[tuple[Plan, ...], bool]] = {}
+
+
+def try_early(op: object) -> None:
+    _EARLY.add(id(op))
+    _CANDIDATES.clear()
+
+
+def packet_of_operator(function: object) -> Any:
+    """`aten.matmul` for `Tensor.__matmul__`; anything else as it is."""
+    name = getattr(function, "__name__", "")
+    if name in _OPERATORS and getattr(torch.Tensor, name) is function:
+        return getattr(torch.ops.aten, _OPERATORS[name][0])
+    return function
+
+
+def match(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+    """The call in the terms that its rules are written in, or None if it can have none."""
+    entry = _CANDIDATES.get(function)
+    if entry is None:
+        # A Python function that names its operator calls that operator itself.
+        direct = (
+            None if inspect.isfunction(function) and hasattr(function, "operator") else function
+        )
+        found = overloads(packet_of_operator(direct)) or ()
+        swapped = _OPERATORS.get(getattr(function, "__name__", ""), ("", False))[1]
+        entry = _CANDIDATES[function] = (
+            tuple(plan_of(op) for op in found if id(op) in _EARLY),
+            swapped,
+        )
+    plans, swapped = entry
+    for plan in plans:
+        bound = _bound(plan, args[::-1] if swapped else args, kwargs)
+        if bound is not None:
+            return plan, *bound
+    if id(function) in RULES.entries and inspect.isfunction(function):
+        return _with_defaults(function, args, kwargs)
+    return None
+
+
+def _bound(plan: Plan, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """The call as dispatch would give it for this overload, or None if it is for another."""
+    count = len(plan.positional)
+    if count == 2 and plan.types[1] == "List[int]" and len(args) > 1 and _is_int(args[1]):
+        args = (args[0], list(args[1:]))
+    if len(args) > count:
+        return None
+    values = dict(zip(plan.names, args, strict=False))
+    for name, value in kwargs.items():
+        name = name if name in plan.names else _SPELLINGS.get(name, name)
+        if name in plan.names and name not in values:
+            values[name] = value
+        elif not (name == "out" and value is None):
+            return None
+    for name, kind, size in zip(plan.names, plan.types, plan.list_sizes, strict=True):
+        if name not in values:
+            if name not in plan.defaults:
+                return None
+            values[name] = plan.defaults[name]
+        elif kind == "Tensor" and isinstance(values[name], torch.Tensor):
+            continue
+        elif "List[int]" in kind and _is_int(values[name]):
+            values[name] = [values[name]] * (size or 1)
+        elif not _has_type(values[name], kind):
+            return None
+    return tuple([values.pop(name) for name in plan.positional]), values
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
+
+
+def _has_type(value: object, kind: str) -> bool:
+    """Enough of a check to tell the overloads of one packet apart."""
+    if kind.startswith("Optional["):
+        return value is None or _has_type(value, kind[9:-1])
+    if kind.startswith("List["):
+        return isinstance(value, (list, tuple)) and all(_has_type(v, kind[5:-1]) for v in value)
+    if kind in ("Tensor", "str", "bool"):
+        return isinstance(value, {"Tensor": torch.Tensor, "str": str, "bool": bool}[kind])
+    return (
+        not isinstance(value, (torch.Tensor, list, tuple, str, bool, type(None)))
+        or kind == "Device"
+    )
+
+
+def _with_defaults(function: Any, args: Args, kwargs: Kwargs) -> Call:
+    """A Python function passes all its arguments on, but not always by position."""
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return None, args, kwargs
+    bound.apply_defaults()
+    return None, bound.args, bound.kwargs

@@ -1,0 +1,106 @@
+"""What calling a wrapper class does."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _torch, fields
+from ..errors import ArgumentError, DefinitionError
+from ..operators import Args, Kwargs, tensors_in
+from . import gradients
+from .forms import draft
+from .shells import Shell, Spec, can_wrap, inner_of
+
+Tensor = torch.Tensor
+
+
+def construct(cls: type[Shell], args: Args, kwargs: Kwargs) -> Shell:
+    spec = vars(cls).get("_sk_spec")
+    if spec is None:
+        raise DefinitionError(
+            f"{cls.__name__} derives from a wrapper class but has not been defined as one.\n"
+            "Decorate it with @sk.tensor."
+        )
+    values = fields.bind(spec.name, spec.fields, args, kwargs)
+    _check(spec, values)
+    attributes: dict[str, Any] = {}
+    if hasattr(cls, "__post_init__"):
+        attributes = _post_init(spec, values)
+        values = {name: attributes.pop(name) for name in spec.names}
+        _check(spec, values)
+
+    tensors = {name: values[name] for name in spec.tensor_names if values[name] is not None}
+    if not tensors:
+        raise ArgumentError(
+            f"Every tensor field of {spec.name} is None, so it has no device.\nPass at least one."
+        )
+    if gradients.is_recorded(tensors.values()):
+        # A write to the wrapper would change the value of a field but not its history.
+        values |= {name: t.clone() for name, t in tensors.items() if t.grad_fn is not None}
+    w = gradients.build(spec, values)
+    if spec.transparent and not w.requires_grad and not _torch.below_autograd():
+        w = _counting_writes_to_inner(w)
+    w.__dict__.update(attributes)
+    return w
+
+
+def _counting_writes_to_inner(w: Shell) -> Shell:
+    """Lets autograd notice when a saved wrapper is changed through the tensor that it wraps."""
+    inner = inner_of(w)
+    if type(inner) is not Tensor or inner.is_inference() or _torch.in_forward_ad():
+        return w
+    twin = _torch.with_version_of(w, inner)
+    twin.__dict__.update(w.__dict__)
+    return twin
+
+
+def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
+    """The fields and attributes after the user's `__post_init__`."""
+    complete = len(values) == len(spec.names)
+    # It has its shape if it can have one, but the hook may be there to reject these very fields.
+    w: Any = gradients.raw(spec, values) if complete and spec.transparent else draft(spec, values)
+    w.__post_init__()
+    for name in spec.names:
+        if name not in w.__dict__:
+            raise DefinitionError(
+                f"{spec.name}.__post_init__ did not set `{name}`, which has init=False.\n"
+                "Set it there, or give it a default."
+            )
+    return {name: value for name, value in w.__dict__.items() if name != "_sk_draft"}
+
+
+def _check(spec: Spec, values: Mapping[str, Any]) -> None:
+    for field in spec.fields:
+        if field.name not in values:
+            continue
+        value, name = values[field.name], f"{spec.name}.{field.name}"
+        if not field.is_tensor:
+            if (
+                next(
+                    tensors_in([*value.values()] if isinstance(value, dict) else [value], {}), None
+                )
+                is not None
+            ):
+                raise ArgumentError(
+                    f"{name} was given a tensor, but it is a static field, which casts, moves and "
+                    "gradients would pass by.\nDeclare it as torch.Tensor, or pass a number."
+                )
+        elif not isinstance(value, Tensor):
+            if value is not None or not field.is_optional:
+                raise ArgumentError(
+                    f"{name} is a tensor field, but was given a {type(value).__name__}.\n"
+                    "Pass a torch.Tensor."
+                )
+        elif _torch.is_functorch_wrapped(value):
+            raise ArgumentError(
+                f"{name} was given a tensor that torch.func is transforming, and the transform "
+                f"cannot see inside a wrapper.\nBuild the {spec.name} first and pass it in."
+            )
+        elif spec.transparent and not can_wrap(value):
+            raise ArgumentError(
+                f"{name} was given a sparse, nested or quantized tensor, which has no strides for "
+                f"{spec.name} to show.\nDefine materialize, so that the wrapper is an encoded one."
+            )

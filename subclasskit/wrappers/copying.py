@@ -1,0 +1,135 @@
+"""Taking a wrapper apart and putting it together: for copies, pickles and checkpoints."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import registry
+from ..errors import ArgumentError
+from .forms import device_of
+from .shells import Form, Shell, Spec, attributes_of, form_of, make, rebuilt, values_of, wrap
+
+
+class Parts(NamedTuple):
+    cls: type
+    values: dict[str, Any]
+    # The metadata of an encoded wrapper. These keys are in saved files: add to them only.
+    form: dict[str, Any]
+
+
+def take_apart(w: Shell) -> Parts:
+    spec, base = w._sk_spec, w._sk_base
+    form: dict[str, Any] = {}
+    if not spec.transparent:
+        form = {"dtype": w.dtype, "shape": list(w.shape), "stride": list(w.stride())}
+    if base is not None:
+        form |= dict(zip(("offset", "conj", "neg"), form_of(w)[4:], strict=True))
+        form |= {
+            "base_dtype": base.dtype,
+            "base_shape": list(base.shape),
+            "base_stride": list(base.stride),
+        }
+    return Parts(spec.cls, values_of(w), form)
+
+
+def put_together(parts: Parts) -> Shell:
+    """The wrapper that `take_apart` was given. Fields that its class gained since get defaults."""
+    cls, form = parts.cls, parts.form
+    if registry.kind_of(cls) != "wrapper":
+        raise ArgumentError(
+            f"{cls!r} was saved as a wrapper, but is not one now.\nDefine it with @sk.tensor."
+        )
+    spec: Spec = cls._sk_spec  # type: ignore[attr-defined]
+    values = _completed(spec, parts.values)
+    if spec.transparent != (not form):
+        was, now = ("transparent", "encoded") if not form else ("encoded", "transparent")
+        raise ArgumentError(
+            f"{spec.name} was {was} when it was saved, and is {now} now.\n"
+            "Load it with the class as it was, and convert it."
+        )
+    if spec.transparent:
+        return wrap(spec, values[spec.inner], values)
+
+    device = device_of(spec, values)
+    own = Form(torch.Size(form["shape"]), tuple(form["stride"]), form["dtype"], device)
+    if "base_shape" not in form:
+        return make(spec, own, values)
+    base = Form(
+        torch.Size(form["base_shape"]), tuple(form["base_stride"]), form["base_dtype"], device
+    )
+    return make(
+        spec, own._replace(offset=form["offset"], conj=form["conj"], neg=form["neg"]), values, base
+    )
+
+
+def _completed(spec: Spec, saved: Mapping[str, Any]) -> dict[str, Any]:
+    for name in saved:
+        if name not in spec.names:
+            raise ArgumentError(
+                f"A saved {spec.name} has the field `{name}`, which the class no longer has.\n"
+                "Put the field back to load it."
+            )
+    values = {}
+    for field in spec.fields:
+        if field.name not in saved and not field.has_default:
+            raise ArgumentError(
+                f"A saved {spec.name} has no value for `{field.name}`.\nGive the field a default."
+            )
+        value = values[field.name] = (
+            saved[field.name] if field.name in saved else field.make_default()
+        )
+        absent = value is None and field.is_optional
+        if field.is_tensor != isinstance(value, torch.Tensor) and not absent:
+            raise ArgumentError(
+                f"A saved {spec.name} has a {type(value).__name__} for `{field.name}`, which does "
+                "not fit the field's type.\nLoad it with the class as it was, and convert it."
+            )
+    return values
+
+
+def rebuild_wrapper(state: dict[str, Any]) -> Shell:
+    """What pickles call. Its name, its module and the keys of `state` are in saved files."""
+    w = put_together(Parts(registry.resolve(state["class"]), state["values"], state["form"]))
+    w.__dict__.update(state["attributes"])
+    return w.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
+
+
+torch.serialization.add_safe_globals([rebuild_wrapper])
+
+
+def reduce(w: Shell) -> tuple[Any, ...]:
+    cls, values, form = take_apart(w)
+    state = {
+        "class": registry.reference(cls),
+        "values": values,
+        "form": form,
+        "requires_grad": w.requires_grad,
+        "attributes": attributes_of(w),
+    }
+    return rebuild_wrapper, (state,)
+
+
+def shallow_copy(w: Shell) -> Shell:
+    twin = rebuilt(w, {})
+    twin.__dict__.update(attributes_of(w))
+    twin.requires_grad_(w.requires_grad)
+    return twin
+
+
+def deep_copy(w: Shell, memo: dict[int, Any]) -> Shell:
+    if not w.is_leaf:
+        raise ArgumentError(
+            f"This {w._sk_spec.name} is the result of recorded operators, and like any such tensor "
+            "cannot be deep-copied.\nCopy its `.detach()`, or use `.clone()`."
+        )
+    twin = memo[id(w)] = rebuilt(w, {n: copy.deepcopy(v, memo) for n, v in values_of(w).items()})
+    twin.__dict__.update({n: copy.deepcopy(v, memo) for n, v in attributes_of(w).items()})
+    twin.requires_grad_(w.requires_grad)
+    # torch copies the gradient of a tensor, but not that of a parameter.
+    if w.grad is not None and not isinstance(w, torch.nn.Parameter):
+        twin.grad = copy.deepcopy(w.grad, memo)
+    return twin

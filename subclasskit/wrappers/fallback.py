@@ -1,0 +1,114 @@
+"""Running any operator on the dense values of its encoded operands, and writing changes back."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from ..errors import DispatchError
+from ..operators import Args, Kwargs, Plan, map_tensors, tensors_in
+from .dense import laid_out, seen_as, value_of
+from .shells import Shell, become, form_of, is_encoded, tensors_of, whole
+from .structural import restrided
+from .watching import report
+from .writes import encoded_like, require_fit, require_writable, store
+
+Tensor = torch.Tensor
+
+# These make a new tensor from the metadata of their first argument.
+_READS_METADATA = frozenset(
+    [f"aten::{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")]
+    + [f"aten::new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")]
+)
+# These never read what they overwrite, so a wrapper from `to_empty` need not be decoded.
+_OVERWRITES = frozenset(f"aten::{name}_" for name in ("copy", "fill", "zero", "uniform", "normal"))
+# These address their argument's memory directly, so it must lie as the wrapper says.
+_READS_MEMORY = frozenset(["aten::as_strided_copy", "aten::as_strided_scatter"])
+
+
+def run(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    operands = [t for t in tensors_in(args, kwargs) if is_encoded(t)]
+    targets = [t for t in plan.targets(args, kwargs) if is_encoded(t)]
+    for w in targets:
+        require_writable(w, plan.op)
+    report(plan, operands[0])
+    if targets:
+        return _write(plan, args, kwargs, operands, targets)
+
+    def dense(t: Tensor) -> Tensor:
+        if not is_encoded(t):
+            return t
+        if plan.qualified_name in _READS_METADATA:
+            return _blank(t)
+        if plan.qualified_name in _READS_MEMORY:
+            return seen_as(_private_copy(whole(t)), form_of(t))
+        return value_of(t)
+
+    return plan.call(*map_tensors(dense, args), **map_tensors(dense, kwargs))
+
+
+def _blank(w: Shell) -> Tensor:
+    return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
+
+
+def _private_copy(w: Shell) -> Tensor:
+    """The value in memory of its own, since `materialize` may return a field or a view of one."""
+    return laid_out(value_of(w), form_of(w))
+
+
+def _identity(w: Shell) -> Hashable:
+    """The same for all the views and aliases of one wrapper."""
+    base = w._sk_base or form_of(w)
+    return (w._sk_spec, base.dtype, *map(id, tensors_of(w).values()))
+
+
+def _write(
+    plan: Plan, args: Args, kwargs: Kwargs, operands: list[Shell], targets: list[Shell]
+) -> Any:
+    # Operands that are views of one wrapper become views of one dense tensor, as in plain torch.
+    bases: dict[Hashable, tuple[Shell, Tensor]] = {}
+    for w in targets:
+        key, base = _identity(w), whole(w)
+        if key not in bases:
+            alone = base is w and sum(_identity(other) == key for other in operands) == 1
+            unread = alone and plan.qualified_name in _OVERWRITES
+            bases[key] = base, _blank(w) if unread else _private_copy(base)
+
+    stand_ins: dict[int, Tensor] = {}
+    for w in operands:
+        base, dense = bases.get(_identity(w), (None, None))
+        if dense is None or base is None or form_of(base) != (w._sk_base or form_of(w)):
+            if any(w is target for target in targets):
+                raise DispatchError(
+                    f"{plan.op} writes to one {w._sk_spec.name} through aliases that are laid out "
+                    "differently.\nWrite to them one at a time."
+                )
+            stand_ins[id(w)] = value_of(w)
+        else:
+            stand_ins[id(w)] = dense if w._sk_base is None else seen_as(dense, form_of(w))
+
+    def swap(t: Tensor) -> Tensor:
+        return stand_ins.get(id(t), t)
+
+    result = plan.call(*map_tensors(swap, args), **map_tensors(swap, kwargs))
+
+    for w in targets:
+        if w._sk_base is not None and stand_ins[id(w)].shape != w.shape:
+            raise DispatchError(
+                f"{plan.op} would resize a view of a {w._sk_spec.name} from {tuple(w.shape)} to "
+                f"{tuple(stand_ins[id(w)].shape)}.\nPass an `out` that has the result's shape."
+            )
+    # Nothing changes until every target has been encoded.
+    updates = [(base, dense, encoded_like(base, dense)) for base, dense in bases.values()]
+    for base, dense, new in updates:
+        if dense.shape == base.shape:
+            require_fit(base, new)
+    for base, dense, new in updates:
+        if dense.shape == base.shape:
+            store(base, new)
+        else:
+            become(base, restrided(new, dense.stride()))
+    originals = {id(stand_ins[id(w)]): w for w in targets}
+    return map_tensors(lambda t: originals.get(id(t), t), result)

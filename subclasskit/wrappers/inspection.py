@@ -1,0 +1,55 @@
+"""Public functions that look into a wrapper."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..errors import ArgumentError
+from .base import Wrapper
+from .shells import Shell, tensors_of, values_of, whole, wrap
+
+
+def _require_tensor(t: object, caller: str) -> None:
+    if not isinstance(t, torch.Tensor):
+        raise ArgumentError(f"{caller}: `t` is a {type(t).__name__}.\nPass a torch.Tensor.")
+
+
+def materialize(t: torch.Tensor) -> torch.Tensor:
+    """The dense value of `t` through all of our layers, differentiably.
+
+    Any other tensor is returned as it is.
+    """
+    _require_tensor(t, "sk.materialize")
+    # The compiler puts a method call in its graph without tracing the Python behind it.
+    return t._sk_materialize() if isinstance(t, Wrapper) else t
+
+
+def layers(t: torch.Tensor) -> list[type]:
+    """The wrapper classes of `t`, outermost first; depth first where several fields are wrappers."""
+    _require_tensor(t, "sk.layers")
+    if not isinstance(t, Shell):
+        return []
+    return [t._sk_spec.cls, *(cls for field in tensors_of(t).values() for cls in layers(field))]
+
+
+def fields_of(t: torch.Tensor) -> dict[str, Any]:
+    """The fields of the outermost wrapper, by name. Those of a lazy view are its base's."""
+    if not isinstance(t, Shell):
+        raise ArgumentError(
+            f"sk.fields_of: `t` is a {type(t).__name__}.\nPass an instance of an @sk.tensor class."
+        )
+    return values_of(whole(t))
+
+
+def is_transparent(cls: type) -> bool:
+    """Whether `cls` is a wrapper class with no `materialize`."""
+    spec = getattr(cls, "_sk_spec", None)
+    return spec is not None and spec.transparent
+
+
+def rewrap(cls: type, inner: torch.Tensor, statics: Mapping[str, Any]) -> torch.Tensor:
+    """A transparent wrapper with no checks and no gradient, for use inside dispatch."""
+    return wrap(cls._sk_spec, inner, statics)  # type: ignore[attr-defined]

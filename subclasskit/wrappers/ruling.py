@@ -1,0 +1,117 @@
+"""The table of wrapper rules, and trying its operator-level ones."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
+from ..rules import RuleTable, arguments_for
+from .dense import is_transposed, transposed, value_of
+from .shells import Shell, Spec, as_view_of, form_of, is_lazy, rebuilt, whole
+from .watching import report
+
+Tensor = torch.Tensor
+aten = torch.ops.aten
+
+RULES = RuleTable()
+LINEAR = aten.linear.default
+# What `F.linear` is replaced by before dispatch sees it, with the position of the weight.
+PRODUCTS = {id(aten.mm.default): 1, id(aten.addmm.default): 2, id(aten.bmm.default): 1}
+
+
+def has_rule(spec: Spec, key: object) -> bool:
+    return spec.has_rules and any(issubclass(spec.cls, rule.classes) for rule in RULES.rules(key))
+
+
+def classes_of(tensors: Iterable[Tensor]) -> tuple[type, ...]:
+    """The operands' classes, each at most twice. A lazy view counts as a plain tensor."""
+    classes: list[type] = []
+    for t in tensors:
+        cls: type = type(t)
+        if isinstance(t, Shell):
+            cls = t._sk_spec.cls if t._sk_base is None else Tensor
+        if classes.count(cls) < 2:
+            classes.append(cls)
+    return tuple(classes)
+
+
+def apply(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """The result of the most specific rule that accepts the call, or NotImplemented."""
+    out = _first_accepting(plan, args, kwargs)
+    if out is NotImplemented and id(plan.op) in PRODUCTS and RULES.rules(LINEAR):
+        return _as_linear(plan, args, kwargs)
+    return out
+
+
+def _first_accepting(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    if not RULES.rules(plan.op):
+        return NotImplemented
+    operands = list(tensors_in(args, kwargs))
+    present = classes_of(operands)
+    if not RULES.ranked(plan.op, present):
+        return NotImplemented
+    given, lazy = (args, kwargs), [t for t in operands if is_lazy(t)]
+    if lazy:
+        if any(map(is_lazy, plan.targets(args, kwargs))) or (plan.is_view and is_lazy(args[0])):
+            return NotImplemented
+        given = map_tensors(lambda t: value_of(t) if is_lazy(t) else t, given)
+
+    for rule in RULES.candidates(plan.op, present):
+        rule_args, rule_kwargs = arguments_for(rule, plan, *given)
+        out = rule.fn(*rule_args, **rule_kwargs)
+        if out is NotImplemented:
+            continue
+        if lazy:
+            report(plan, lazy[0])
+        if len(plan.returned) == 1 and plan.returned[0]:
+            return plan.get(plan.returned[0], args, kwargs)
+        if plan.is_view and plan.decompose is None:
+            return map_tensors(lambda t: _as_view(t, args[0]), out)
+        return out
+    return NotImplemented
+
+
+def _as_view(t: Tensor, base: Tensor) -> Tensor:
+    return as_view_of(rebuilt(t, {}), base) if isinstance(t, Shell) else t
+
+
+def _as_linear(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """Takes `x @ w.t()`, in any of its forms, to the rule for `F.linear(x, w)`."""
+    position = PRODUCTS[id(plan.op)]
+    x, right = args[position - 1 : position + 1]
+    bias = args[0] if position == 2 else None
+    if not isinstance(right, Shell) or not has_rule(right._sk_spec, LINEAR):
+        return NotImplemented
+    if any(scale != 1 for scale in kwargs.values()):
+        return NotImplemented
+    weight = _transposed_from(right)
+    if weight is None or (x.dim() == 3 and x.shape[0] != right.shape[0]):
+        return NotImplemented
+    # `linear` takes one bias for each output; `addmm` takes anything that broadcasts.
+    extra = bias is not None and bias.shape != weight.shape[:1]
+    out = _first_accepting(plan_of(LINEAR), (x, weight, None if extra else bias), {})
+    if extra and out is not NotImplemented:
+        return out + bias.expand(out.shape)  # type: ignore[union-attr]
+    return out
+
+
+def _transposed_from(right: Shell) -> Shell | None:
+    base, spec = right._sk_base, right._sk_spec
+    if base is None:
+        # The class has its own transpose, so only the strides can tell that it was taken.
+        if right.dim() != 2 or right.stride(0) >= right.stride(1):
+            return None
+        if not (spec.transparent or has_rule(spec, aten.t.default)):
+            return None
+        weight: Any = right.t()
+        return weight if isinstance(weight, Shell) and not is_lazy(weight) else None
+    if right.dim() == 3 and len(base.shape) == 2:
+        # `matmul` repeats the weight along the batch when the input cannot be folded.
+        form = form_of(right)
+        repeated = form.stride[0] == 0 or form.shape[0] == 1
+        matrix = form._replace(shape=form.shape[1:], stride=form.stride[1:])
+        return whole(right) if repeated and matrix == transposed(base) else None
+    return whole(right) if is_transposed(right) else None

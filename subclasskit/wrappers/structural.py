@@ -1,0 +1,200 @@
+"""The operators that an encoded wrapper runs on its fields, so that the encoding is kept.
+
+Each returns NotImplemented for the calls that it leaves to the dense fallback.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import DispatchError
+from ..operators import Args, Kwargs, Plan, map_tensors
+from .dense import lazy_view, meta_view, view_from_meta
+from .forms import stand_in
+from .shells import Form, Shell, become, form_of, is_encoded, make, tensors_of, values_of, whole
+from .writes import assign, encoded_like, is_cast, is_writable, misfit, store
+
+Tensor = torch.Tensor
+Handler = Callable[[Plan, Args, Kwargs], Any]
+
+
+def _copied(w: Shell, options: Kwargs, copy: Callable[..., Tensor]) -> Any:
+    """`w` with `copy(field, dtype, device)` for each field, and the metadata that `options` ask."""
+    dtype, device = options.get("dtype") or w.dtype, options.get("device") or w.device
+    if options.get("layout") not in (None, torch.strided) or options.get("pin_memory"):
+        return NotImplemented
+    same_kind = dtype.is_floating_point and w.is_floating_point()
+    same_kind = same_kind or (dtype.is_complex and w.is_complex())
+    if dtype != w.dtype and not (same_kind and dtype.itemsize > 1):
+        return NotImplemented
+
+    form, base = form_of(w), w._sk_base
+    layout = options.get("memory_format") or torch.preserve_format
+    if base is not None or layout != torch.preserve_format:
+        stride = torch.empty_like(stand_in(form), memory_format=layout).stride()
+        # A view keeps the encoding only if it is all of its base, and is to stay as it lies.
+        if base is not None and (stride != form.stride or not _spans(form, base)):
+            return NotImplemented
+        form = form._replace(stride=stride)
+
+    def field_dtype(field: Tensor) -> torch.dtype:
+        if dtype == w.dtype or not is_cast(field):
+            return field.dtype
+        if not field.is_complex():
+            return dtype.to_real()
+        return torch.promote_types(dtype, torch.complex64)
+
+    fields = {name: copy(t, field_dtype(t), device) for name, t in tensors_of(w).items()}
+    # "cuda" has become "cuda:0" by now.
+    device = next(iter(fields.values())).device
+    base = base and base._replace(dtype=dtype, device=device)
+    return make(w._sk_spec, form._replace(dtype=dtype, device=device), values_of(w) | fields, base)
+
+
+def _spans(form: Form, base: Form) -> bool:
+    return form[2:] == base[2:] and math.prod(form.shape) == math.prod(base.shape)
+
+
+def _to_copy(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    def copy(field: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return field.to(device, dtype, kwargs.get("non_blocking", False), copy=True)
+
+    return _copied(args[0], kwargs, copy)
+
+
+def _empty_like(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """Keeps the encoding for `Module.to_empty`. Any other empty tensor is scratch space."""
+    w, device = args[0], kwargs.get("device")
+    if device is None or not (w.is_meta or device.type == "meta"):
+        return NotImplemented
+
+    def blank(field: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        # Stray bytes in a field of indices could make `materialize` fail.
+        factory = torch.empty_like if isinstance(field, Shell) else torch.zeros_like
+        return factory(field, dtype=dtype, device=device)
+
+    return _copied(w, kwargs, blank)
+
+
+def _new_zeros(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """`fully_shard` copies each shard into `param.new_zeros(...)`, which must keep the encoding."""
+    w, size = args
+    same = (kwargs.get("dtype") or w.dtype, kwargs.get("device") or w.device) == (w.dtype, w.device)
+    # Derivative formulas use it for sums that must stay exact.
+    if not same or len(size) != w.dim() or _torch.in_backward():
+        return NotImplemented
+    if not hasattr(w._sk_spec.cls, "encode") or not is_writable(w):
+        return NotImplemented
+    zeros = torch.zeros(size, dtype=w.dtype, device=w.device)
+    return restrided(encoded_like(whole(w), zeros), zeros.stride())
+
+
+def restrided(w: Shell, stride: tuple[int, ...]) -> Shell:
+    """The same whole wrapper, saying that its value lies in another order."""
+    return make(w._sk_spec, form_of(w)._replace(stride=tuple(stride)), values_of(w))
+
+
+def _new_empty_strided(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """Autograd stores a gradient by copying it into one of these, so an encoded one needs it."""
+    w, size, stride = args
+    if not hasattr(w, "encode_grad") or w._sk_base is not None or tuple(size) != w.shape:
+        return NotImplemented
+    copy = _to_copy(plan, args, kwargs) if _torch.in_backward() else NotImplemented
+    return copy if copy is NotImplemented else restrided(copy, stride)
+
+
+def _copy(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    w, source = args[:2]
+    if not isinstance(source, Shell) or source._sk_spec is not w._sk_spec:
+        return NotImplemented
+    if w.shape != source.shape or misfit(w, source):
+        return NotImplemented
+    if w.dtype != source.dtype and not (w.is_floating_point() and source.is_floating_point()):
+        return NotImplemented
+    if w._sk_base is not None or source._sk_base is not None:
+        # Two views that each show all of their base in the same way, as `view(-1)` does.
+        same = w._sk_base == source._sk_base and form_of(w) == form_of(source)
+        if not same or w._sk_base is None or not _is_dense_in(w, w._sk_base):
+            return NotImplemented
+    store(w, source)
+    return w
+
+
+def _is_dense_in(w: Shell, base: Form) -> bool:
+    form = form_of(w)
+    return _spans(form, base) and torch.empty_like(stand_in(form)).stride() == form.stride
+
+
+def _set(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    w = args[0]
+    if len(args) != 2 or not isinstance(args[1], Tensor):
+        raise DispatchError(
+            f"{plan.op} gives raw memory to a {w._sk_spec.name}, which only has fields.\n"
+            "Assign a tensor to its `.data`, or call sk.materialize on it first."
+        )
+    assign(w, args[1])
+    return w
+
+
+def _reshape_in_place(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """`t_`, `squeeze_` and their kin turn the wrapper into a lazy view of what it was."""
+    w, meta = args[0], meta_view(args[0])
+    plan.call(meta, *map_tensors(lambda t: stand_in(form_of(t)), args[1:]), **kwargs)
+    become(w, view_from_meta(w, meta))
+    return w
+
+
+def _each_field(plan: Plan, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    return {name: plan.call(t, *args[1:], **kwargs) for name, t in tensors_of(args[0]).items()}
+
+
+def _pin_memory(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    w = args[0]
+    return make(w._sk_spec, form_of(w), values_of(w) | _each_field(plan, args, kwargs), w._sk_base)
+
+
+def _is_pinned(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    return all(_each_field(plan, args, kwargs).values())
+
+
+def _record_stream(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    _each_field(plan, args, kwargs)
+
+
+def _is_set_to(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    w, other = args
+    if not is_encoded(other) or other._sk_spec is not w._sk_spec or form_of(w) != form_of(other):
+        return False
+    return all(t is other.__dict__[name] for name, t in tensors_of(w).items())
+
+
+_BY_NAME: dict[str, Handler] = {
+    "aten::clone": _to_copy,
+    "aten::_to_copy": _to_copy,
+    "aten::empty_like": _empty_like,
+    "aten::new_zeros": _new_zeros,
+    "aten::new_empty_strided": _new_empty_strided,
+    "aten::copy_": _copy,
+    "aten::set_": _set,
+    "aten::_pin_memory": _pin_memory,
+    "aten::is_pinned": _is_pinned,
+    "aten::record_stream": _record_stream,
+    "aten::is_set_to": _is_set_to,
+}
+
+
+def run(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """The result if this is a structural operator on an encoded wrapper, else NotImplemented."""
+    if not args or not is_encoded(args[0]) or plan.has_out or plan.decompose:
+        return NotImplemented
+    if plan.is_view:
+        return lazy_view(plan, args, kwargs)
+    handler = _BY_NAME.get(
+        plan.qualified_name, _reshape_in_place if plan.changes_metadata else None
+    )
+    return handler(plan, args, kwargs) if handler else NotImplemented

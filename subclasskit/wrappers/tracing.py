@@ -1,0 +1,124 @@
+"""The protocol through which `torch.compile` and `torch.export` see inside a wrapper."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import uuid
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import fields, registry
+from .dense import fully_dense
+from .forms import device_of, infer
+from .ruling import RULES
+from .shells import (
+    Form,
+    Shell,
+    Spec,
+    form_of,
+    inner_of,
+    make,
+    statics_of,
+    tensors_of,
+    wrap,
+)
+
+Tensor = torch.Tensor
+_PROCESS = uuid.uuid4().hex
+
+
+class _Static:
+    """A static field as the compiler's guards need it: they compare it with a deep copy."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and fields.equal(self.value, other.value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Static:
+        # An object that is equal only to itself is guarded by identity.
+        if type(self.value).__eq__ is object.__eq__:
+            return self
+        snapshot = _Static(copy.deepcopy(self.value, memo))
+        return snapshot if snapshot == self else self
+
+
+def _guarded(value: Any) -> Any:
+    simple = isinstance(value, (int, str, torch.dtype, torch.SymInt, type(None)))
+    return value if simple else _Static(value)
+
+
+def flatten(w: Shell) -> tuple[list[str], Any]:
+    """The context holds no sizes, which may be symbolic, so a view's base is inferred again."""
+    statics = tuple(_guarded(value) for value in statics_of(w).values())
+    if w._sk_spec.transparent:
+        return [w._sk_spec.inner], (statics,)
+    base, view = w._sk_base, None
+    if base is not None:
+        form = form_of(w)
+        order = sorted(range(len(base.shape)), key=lambda d: (base.stride[d], base.shape[d] != 1))
+        view = (tuple(order), base.dtype, int(form.offset), form.conj, form.neg)
+    return list(tensors_of(w)), (statics, w.dtype, view)
+
+
+def unflatten(
+    spec: Spec, inner: Mapping[str, Tensor], context: Any, shape: Any, stride: Any
+) -> Shell:
+    statics = [value.value if isinstance(value, _Static) else value for value in context[0]]
+    values = dict(zip(spec.static_names, statics, strict=True))
+    if spec.transparent:
+        return wrap(spec, inner[spec.inner], values)
+    values |= {name: inner.get(name) for name in spec.tensor_names}
+    _, dtype, view = context
+    if view is None and (shape is None or stride is None):
+        return make(spec, infer(spec, values)._replace(dtype=dtype), values)
+    form = Form(shape, stride, dtype, device_of(spec, values))
+    if view is None:
+        return make(spec, form, values)
+
+    order, base_dtype, offset, conj, neg = view
+    base_shape = infer(spec, values).shape
+    base_stride, step = [1] * len(order), 1
+    for dim in order:
+        base_stride[dim], step = step, step * torch.sym_max(base_shape[dim], 1)
+    base = Form(base_shape, tuple(base_stride), base_dtype, form.device)
+    return make(spec, form._replace(offset=offset, conj=conj, neg=neg), values, base)
+
+
+def cache_key(t: Tensor) -> str:
+    """All that a traced graph depends on, for the compiler's cache on disk."""
+    parts: list[Any] = [type(t).__qualname__, t.shape, t.stride(), t.dtype, t.device]
+    parts += [t.storage_offset(), t.is_conj(), t.is_neg(), t.requires_grad, t.is_inference()]
+    if isinstance(t, Shell):
+        spec = t._sk_spec
+        parts += [registry.name_of(spec.cls), *flatten(t), *map(cache_key, tensors_of(t).values())]
+        # The graph has the user's code inlined, and nothing tells when that code, or what it
+        # calls, has been edited. Such a graph is traced once in each process; its kernels are kept.
+        if not spec.transparent or spec.has_rules or hasattr(t, "merge") or t._sk_run is not None:
+            parts += [_PROCESS, id(spec), sum(len(rules) for _, rules in RULES.entries.values())]
+    elif hasattr(t, "__tensor_flatten__"):
+        names, context = t.__tensor_flatten__()
+        inner = [getattr(t, name) for name in names]
+        parts += [context, *(cache_key(x) if isinstance(x, Tensor) else x for x in inner)]
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def as_tangent(w: Shell, context: Any, expected: Any) -> Tensor | None:
+    """A gradient in the form that a compiled backward was traced for, or None if it cannot be."""
+    if expected is Tensor:
+        return fully_dense(w)
+    spec = w._sk_spec if expected is None else getattr(expected, "_sk_spec", None)
+    if spec is None or not spec.transparent:
+        return None
+    inner = inner_of(w) if w._sk_spec is spec else w
+    return unflatten(spec, {spec.inner: inner}, context, None, None)

@@ -1,0 +1,72 @@
+"""Seeing, or forbidding, the operators that run on a dense copy."""
+
+from __future__ import annotations
+
+import contextlib
+import keyword
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+from .. import _torch
+from ..errors import DispatchError
+from ..operators import Plan
+from .shells import Shell
+
+# Each watcher is a Counter, or None for `strict`.
+_KEY = "subclasskit.fallbacks"
+
+
+@contextlib.contextmanager
+def _watching(watcher: Counter[Any] | None) -> Iterator[None]:
+    before = _torch.thread_value(_KEY, ())
+    _torch.set_thread_value(_KEY, (*before, watcher))
+    try:
+        yield
+    finally:
+        _torch.set_thread_value(_KEY, before)
+
+
+@contextlib.contextmanager
+def strict() -> Iterator[None]:
+    """Inside the block, an operator that would run on a wrapper's dense value raises instead."""
+    with _watching(None):
+        yield
+
+
+@contextlib.contextmanager
+def fallbacks() -> Iterator[Counter[Any]]:
+    """Counts, by operator overload, the calls in the block that ran on a wrapper's dense value."""
+    seen: Counter[Any] = Counter()
+    with _watching(seen):
+        yield seen
+
+
+def report(plan: Plan, w: Shell) -> None:
+    """Tells the watchers that `plan`'s operator is about to use the dense value of `w`."""
+    watchers = _torch.thread_value(_KEY, ())
+    if None in watchers:
+        raise DispatchError(_missing_rule(plan, w))
+    for seen in watchers:
+        seen[plan.op] += 1
+
+
+def _missing_rule(plan: Plan, w: Shell) -> str:
+    name = w._sk_spec.name
+    parameters = []
+    for argument in plan.names:
+        if argument not in plan.positional and "*" not in parameters:
+            parameters.append("*")
+        default = f"={plan.defaults[argument]!r}" if argument in plan.defaults else ""
+        parameters.append(argument + "_" * keyword.iskeyword(argument) + default)
+    view = (
+        f"The operand is a view of a {name}, so give the view's operator a rule too.\n"
+        if w._sk_base is not None
+        else ""
+    )
+    return (
+        f"{plan.op} would run on a dense copy of {name}, which sk.strict() forbids.\n{view}"
+        "Call sk.materialize on it first, or add a rule:\n\n"
+        f"@{name}.implements(torch.ops.{plan.op})\n"
+        f"def _({', '.join(parameters)}):\n    ..."
+    )

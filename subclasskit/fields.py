@@ -22,8 +22,8 @@ class Field:
     name: str
     # A class, a typing construct, or the source text if that could not be evaluated.
     type: Any
-    default: Any = MISSING
-    default_factory: Any = MISSING
+    default: Any
+    default_factory: Any
     init: bool = True
     kw_only: bool = False
 
@@ -115,7 +115,7 @@ def _own_fields(cls: type) -> Iterable[Field]:
             keyword = kw_only if value.kw_only is MISSING else value.kw_only
             yield Field(name, hint, value.default, value.default_factory, value.init, keyword)
         else:
-            yield Field(name, hint, value, kw_only=kw_only)
+            yield Field(name, hint, value, MISSING, kw_only=kw_only)
 
 
 def declared(cls: type, reserved: Collection[str] = ()) -> tuple[Field, ...]:

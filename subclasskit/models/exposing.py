@@ -1,1 +1,120 @@
-__all__: list[str] = []
+"""Making the fields of a model's wrappers its parameters."""
+
+from __future__ import annotations
+
+import fnmatch
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from ..errors import ArgumentError
+from ..parameters import annotations_of, apply_annotations, strip
+from ..wrappers import is_wrapper, take_apart
+from .selection import Match, Where, select
+
+__all__ = ["expose"]
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -> M:
+    """Makes the floating fields of each matching wrapper the parameters that optimizers see.
+
+    `fields` holds globs on field paths, such as `"up"` or `"base.scale"`; the other tensor fields
+    become buffers. The wrapper is rebuilt from them at each use, through `torch.nn.utils.parametrize`.
+    """
+    globs = [fields] if isinstance(fields, str) else fields
+    if not isinstance(globs, (list, tuple)) or not all(isinstance(g, str) for g in globs):
+        raise ArgumentError(f"sk.expose: `fields` is {fields!r}.\nPass a glob or a list of them.")
+    matches = [match for match in select(model, where, "sk.expose") if is_wrapper(match.param)]
+    if not matches:
+        raise ArgumentError(
+            f"sk.expose: no parameter that where={where!r} matches is a wrapper.\n"
+            "Call sk.wrap first."
+        )
+    paths = list(dict.fromkeys(path for match in matches for path in _floating(match.param)))
+    for glob in globs:
+        if not any(fnmatch.fnmatchcase(path, glob) for path in paths):
+            raise ArgumentError(
+                f"sk.expose: fields={glob!r} matches no floating field.\n"
+                f"The wrappers have: {', '.join(paths) or 'none'}."
+            )
+    chosen = {path for path in paths if any(fnmatch.fnmatchcase(path, g) for g in globs)}
+    holders = [(m, _holder(m, chosen)) for m in matches if chosen.intersection(_floating(m.param))]
+    for match, holder in holders:
+        for module, key in match.slots:
+            parametrize.register_parametrization(module, key, holder, unsafe=True)
+        holder._sk_registered = True
+    return model
+
+
+def _floating(w: Any, prefix: str = "") -> Iterator[str]:
+    for name, value in take_apart(w).values.items():
+        if is_wrapper(value):
+            yield from _floating(value, f"{prefix}{name}.")
+        elif torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
+            yield prefix + name
+
+
+def _holder(match: Match, chosen: set[str]) -> Fields:
+    name, bare = match.names[0], strip(match.param)
+    if any(isinstance(module, parametrize.ParametrizationList) for module, _ in match.slots):
+        raise ArgumentError(
+            f"sk.expose: {name} is the original of a parametrization.\n"
+            "Expose it before adding the parametrization, or leave it out with `where`."
+        )
+    holder = Fields(bare, chosen, name)
+    for param in holder.parameters():
+        apply_annotations(param, annotations_of(match.param))
+    return holder
+
+
+class Fields(nn.Module):
+    """A parametrization that holds a wrapper's tensors under the names of its fields."""
+
+    def __init__(self, w: Any, chosen: set[str], name: str, prefix: str = "") -> None:
+        super().__init__()
+        self._sk_registered = False
+        self._sk_class, values, form = take_apart(w)
+        given = {field.name for field in self._sk_class._sk_fields if field.init}
+        self._sk_statics = {
+            k: v for k, v in values.items() if k in given and not torch.is_tensor(v)
+        }
+        self._sk_tensors = [k for k, v in values.items() if k in given and torch.is_tensor(v)]
+        for key in self._sk_tensors:
+            value, path = values[key], prefix + key
+            if hasattr(self, key):
+                raise ArgumentError(
+                    f"sk.expose: the field `{key}` of {name} has the name of an nn.Module attribute.\n"
+                    "Rename the field."
+                )
+            if is_wrapper(value) and chosen.intersection(_floating(value, f"{path}.")):
+                self.add_module(key, Fields(value, chosen, name, f"{path}."))
+            elif path in chosen:
+                self.register_parameter(key, nn.Parameter(value.detach()))
+            else:
+                self.register_buffer(key, value.detach())
+        with torch.no_grad():
+            again = self()
+        if "base_shape" in form or again.dtype != w.dtype:
+            raise ArgumentError(
+                f"sk.expose: {name} is a view or a cast that its fields alone do not give.\n"
+                "Encode its value afresh with sk.wrap first."
+            )
+
+    def forward(self) -> torch.Tensor:
+        values = dict(self._sk_statics)
+        for key in self._sk_tensors:
+            held = getattr(self, key)
+            values[key] = held() if isinstance(held, Fields) else held
+        return self._sk_class(**values)
+
+    def right_inverse(self, value: torch.Tensor) -> tuple[()]:
+        """`module.weight = value` writes to the fields. No tensor is left for `parametrize`."""
+        if self._sk_registered:
+            with torch.no_grad():
+                self().copy_(value)
+        return ()

@@ -21,6 +21,14 @@ def opinfo_database() -> list[Any]:
     return op_db
 
 
+def operator_path(value: object) -> str | None:
+    """Where an operator, a packet or a namespace such as `aten` lies under `torch.ops`."""
+    if isinstance(value, torch._ops._OpNamespace):
+        return value.name
+    is_operator = isinstance(value, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
+    return str(value) if is_operator else None
+
+
 def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 

@@ -83,7 +83,7 @@ def compare_call(subject: Subject, call: Call, which: str = "all") -> None:
     """
     samples = call.operands()
     made = _wrap_operands(subject, samples, which)
-    plain = [_plain_twin(subject, made[i], t) if i in made else t for i, t in enumerate(samples)]
+    plain = [plain_twin(subject, made[i], t) if i in made else t for i, t in enumerate(samples)]
     try:
         expected = _Run(call, [replica(t) for t in plain])
     except Exception as error:
@@ -127,7 +127,7 @@ def _wrap_operands(
     return made
 
 
-def _plain_twin(subject: Subject, made: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+def plain_twin(subject: Subject, made: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
     """The value of `made` in its layout, on which `view`, `as_strided` and random fills depend."""
     value = subject.value(made)
     same_layout = (made.stride(), made.storage_offset()) == (
@@ -201,4 +201,5 @@ def _compare_backward(subject: Subject, actual: _Run, expected: _Run) -> None:
         return
     for index, grad in actual.gradients(cotangents).items():
         leaf = expected.leaves[index]
+        # A class may keep its gradient in its own encoding.
         subject.holds(f"the gradient of operand {index}", grad, wanted[index], leaf)

@@ -4,41 +4,60 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import gc
+import io
 import multiprocessing
 import os
 import pickle
+import pkgutil
 import signal
 import subprocess
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from multiprocessing.connection import Connection
 from typing import Any, NoReturn
 
 import torch
 
+from .. import _torch_check as _torch
 from ..errors import ArgumentError, SubclassError
 from .outcomes import Outcome, describe
 
 Task = tuple[str, Callable[[], Outcome]]
 Plan = Callable[[], Sequence[Task]]
+Steps = Generator[tuple[int, int, Outcome], None, None]
 Progress = Callable[[int, int, str], object]
 
 # Planning imports much of torch, which a short limit meant for one experiment must not cut off.
 _PLANNING_SECONDS = 600.0
+_MAX_SECONDS = 1_000_000
 
 
 def run(
     plan: Plan, *, isolate: bool, timeout: float, progress: Progress | None = None
 ) -> Iterator[Outcome]:
     """The outcome of each task that `plan()` lists. The plan too is made in the worker."""
-    for done, total, outcome in _in_workers(plan, timeout) if isolate else _here(plan):
-        if progress is not None:
-            progress(done, total, outcome.name)
-        yield outcome
+    if not isinstance(timeout, (int, float)) or not 0 < timeout <= _MAX_SECONDS:
+        raise ArgumentError(
+            f"`timeout` must be above 0 and at most {_MAX_SECONDS}, not {timeout!r}."
+        )
+    if progress is not None and not callable(progress):
+        raise ArgumentError(f"`progress` must be a function (done, total, name), not {progress!r}.")
+    return _reported(_in_workers(plan, timeout) if isolate else _here(plan), progress)
 
 
-def _here(plan: Plan) -> Iterator[tuple[int, int, Outcome]]:
+def _reported(
+    steps: Steps, progress: Progress | None
+) -> Iterator[Outcome]:
+    with contextlib.closing(steps):
+        for done, total, outcome in steps:
+            if progress is not None:
+                progress(done, total, outcome.name)
+            yield outcome
+
+
+def _here(plan: Plan) -> Steps:
     tasks = plan()
     for done, (_, task) in enumerate(tasks, 1):
         with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
@@ -46,7 +65,7 @@ def _here(plan: Plan) -> Iterator[tuple[int, int, Outcome]]:
         yield done, len(tasks), outcome
 
 
-def _in_workers(plan: Plan, timeout: float) -> Iterator[tuple[int, int, Outcome]]:
+def _in_workers(plan: Plan, timeout: float) -> Steps:
     done, total = 0, 1
     while done < total:
         with contextlib.closing(_Worker(plan, done)) as worker:
@@ -92,7 +111,7 @@ class _Worker:
         self.pipe, far_end = multiprocessing.Pipe(duplex=False)
         with far_end:
             if can_fork():
-                self.pid = _fork(plan, start, far_end)
+                self.pid = _fork(plan, start, far_end, self.pipe)
             else:
                 self.fresh = _start_interpreter(plan, start, far_end)
                 self.pid = self.fresh.pid
@@ -124,26 +143,51 @@ def can_fork() -> bool:
     return sys.platform == "linux" and torch.accelerator.device_count() == 0
 
 
-def _fork(plan: Plan, start: int, pipe: Connection) -> int:
+def _flush() -> None:
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+
+
+def _fork(plan: Plan, start: int, pipe: Connection, callers_end: Connection) -> int:
+    # Every worker needs this, and it takes seconds; forks inherit it.
+    _torch.import_compiler()
     # Whatever is still buffered would otherwise be printed by both processes.
-    sys.stdout.flush()
-    sys.stderr.flush()
+    _flush()
     with warnings.catch_warnings():
         # Python warns of forking beside torch's thread pool, which the worker never uses.
         warnings.simplefilter("ignore", DeprecationWarning)
         pid = os.fork()
     if pid == 0:
+        # The caller's garbage must not be finalised twice: it may own files or processes.
+        gc.freeze()
+        # So that the worker's next send fails, and ends it, if the caller is killed.
+        callers_end.close()
         _serve(lambda: plan, start, pipe)
     return pid
 
 
+def _pickled(plan: Plan) -> bytes:
+    try:
+        import cloudpickle  # type: ignore[import-untyped]
+    except ImportError:
+        return pickle.dumps(plan)
+
+    class Pickler(cloudpickle.Pickler):
+        # A class that is sent by value takes along the operators that it mentions.
+        def reducer_override(self, value: object) -> Any:
+            if (name := _torch.operator_path(value)) is not None:
+                return pkgutil.resolve_name, (f"torch:ops.{name}",)
+            return super().reducer_override(value)
+
+    file = io.BytesIO()
+    Pickler(file).dump(plan)
+    return file.getvalue()
+
+
 def _start_interpreter(plan: Plan, start: int, pipe: Connection) -> subprocess.Popen[bytes]:
     try:
-        import cloudpickle as pickler  # type: ignore[import-untyped]
-    except ImportError:
-        pickler = pickle
-    try:
-        payload = pickler.dumps(plan)
+        payload = _pickled(plan)
     except Exception as error:
         raise ArgumentError(
             f"`make` cannot be sent to a worker process: {describe(error)}\n"
@@ -186,10 +230,10 @@ def _serve(load: Callable[[], Plan], start: int, pipe: Connection) -> NoReturn:
         else:
             pipe.send([name for name, _ in tasks])
             for _, _, outcome in _here(lambda: tasks[start:]):
+                # The worker is killed as soon as its last outcome arrives.
+                _flush()
                 pipe.send(outcome)
         code = 0
     finally:
         # A fork must never return into its caller's code or run its exit handlers.
-        with contextlib.suppress(OSError, ValueError):
-            sys.stdout.flush()
         os._exit(code)

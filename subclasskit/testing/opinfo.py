@@ -59,7 +59,6 @@ def sweep(
     if names is not None and not callable(names):
         names = [names] if isinstance(names, str) else list(names)
     require_extra()
-    _torch.import_compiler()
     plan = functools.partial(options.tasks, subject, names)
     return isolation.run(plan, isolate=isolate, timeout=timeout, progress=progress)
 
@@ -89,16 +88,15 @@ class Sweep:
             raise ArgumentError(f"`max_samples` must be None or at least 1, not {limit!r}.")
 
     def tasks(
-        self, subject: Subject, names: list[str] | Callable[[str], bool] | None
+        self, subject: Subject, names: list[str] | Callable[[str], bool] | None, prefix: str = ""
     ) -> list[isolation.Task]:
         entries = {entry.full_name: entry for entry in _torch.opinfo_database()}
         return [
-            (name, functools.partial(self._entry, subject, entries[name]))
+            (prefix + name, functools.partial(self._entry, subject, prefix + name, entries[name]))
             for name in _select(list(entries), names)
         ]
 
-    def _entry(self, subject: Subject, entry: Any) -> Outcome:
-        name = entry.full_name
+    def _entry(self, subject: Subject, name: str, entry: Any) -> Outcome:
         samples: list[tuple[int, Any]] = []
         listed = attempt(name, lambda: samples.extend(self._samples(entry, subject.dtype)))
         if not samples:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import warnings
 from collections.abc import Callable, Iterable
 
-# Worst first: a wrong number is worse than a dead process, which nobody can overlook.
-FAILING = ("wrong", "crashed", "raises")
+from .reports import FAILING
+
 _SEVERITY = (*FAILING, "equal", "skipped")
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
 class Wrong(Exception):
@@ -29,7 +31,7 @@ class Outcome:
 
 
 def describe(error: BaseException, limit: int = 240) -> str:
-    text = " ".join(f"{type(error).__name__}: {error}".split())
+    text = " ".join(_COLOUR.sub("", f"{type(error).__name__}: {error}").split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 

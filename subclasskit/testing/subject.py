@@ -9,12 +9,13 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError, SubclassError
+from ..errors import ArgumentError
 from . import values
 from .outcomes import Skip, Wrong, describe
 
 Make = Callable[[torch.Tensor], torch.Tensor]
 
+REFUSED = "make refused"
 _MAX_LAYERS = 32
 
 
@@ -55,7 +56,7 @@ class Subject:
 
     def wrap(self, plain: torch.Tensor) -> torch.Tensor:
         """`make` on a copy of `plain`. Raises `Skip` if `make` does not take such a tensor."""
-        refused = f"make refused a {plain.dtype} tensor of shape {tuple(plain.shape)}"
+        refused = f"{REFUSED} a {plain.dtype} tensor of shape {tuple(plain.shape)}"
         try:
             made = self.make(replica(plain))
         except Exception as error:
@@ -73,10 +74,7 @@ class Subject:
                 if values.is_plain(tensor):
                     return tensor.detach().to_dense().resolve_conj().resolve_neg().clone()
                 tensor = values.peel(tensor)
-        raise SubclassError(
-            f"Cannot read the value of a {type(tensor).__name__}. Pass dense=, a function that "
-            "turns it into a plain tensor."
-        )
+        raise values.unreadable(tensor)
 
     def same(self, what: str, actual: Any, expected: Any, *, exact: bool = False) -> None:
         """Raises `Wrong` unless a result equals plain torch's.
@@ -121,7 +119,8 @@ class Subject:
             encoded = self.value(self.wrap(expected))
         except Exception:
             return
-        if torch.equal(encoded, expected):
+        if not values.difference(encoded, expected, values.precision(self.dtype), self.tolerance):
+            # It can hold this value, so there is no excuse for holding another.
             return
         yield encoded
         # An encoding may keep part of its old state, such as a mask or a scale, on a write.

@@ -10,6 +10,7 @@ import torch
 
 from .. import _torch_check as _torch
 from .. import wrappers
+from ..errors import SubclassError
 
 # Wide enough for another order of summation, or for casting the fields and not their product.
 _PRECISION = {8: 1e-9, 4: 1e-4, 2: 4e-3, 1: 0.25}
@@ -31,22 +32,36 @@ def peel(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` with at least its outermost subclass taken off."""
     if not _torch.overrides_dispatch(tensor):
         return _torch.as_plain_tensor(tensor)
-    if hasattr(wrappers, "layers") and wrappers.layers(tensor):
+    if wrappers.layers(tensor):
         return wrappers.materialize(tensor)
     kind = type(tensor)
     for method in ("dequantize", "full_tensor", "to_dense"):
         if getattr(kind, method, None) is not getattr(torch.Tensor, method, None):
             return getattr(tensor, method)()
     inner = list(inner_tensors(tensor).values())
-    # Filled, so that a subclass that drops the copy does not seem to hold what was in memory.
-    plain = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device)
     try:
-        plain.copy_(tensor)
+        return _copied_out(tensor)
     except Exception:
         if len(inner) != 1 or inner[0].dtype != tensor.dtype:
             raise
         return inner[0]
-    return plain
+
+
+def _copied_out(tensor: torch.Tensor) -> torch.Tensor:
+    # A subclass may drop the copy, and would then seem to hold whatever the target held.
+    for fill in (0, 1):
+        plain = torch.full(tensor.shape, fill, dtype=tensor.dtype, device=tensor.device)
+        plain.copy_(tensor)
+        if plain.is_meta or plain.numel() == 0 or (plain != fill).any():
+            return plain
+    raise unreadable(tensor)
+
+
+def unreadable(tensor: torch.Tensor) -> SubclassError:
+    return SubclassError(
+        f"Cannot read the value of a {type(tensor).__name__}. Pass dense=, a function that turns "
+        "it into a plain tensor."
+    )
 
 
 def leaves(value: Any) -> Iterator[Any]:

@@ -1,0 +1,101 @@
+"""Where a model holds its parameters and buffers."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
+from .. import _torch_ckpt as _torch
+from ..parameters.state import snapshot
+
+
+class Slot(NamedTuple):
+    module: nn.Module
+    key: str
+    is_parameter: bool
+    persistent: bool
+
+    def get(self) -> torch.Tensor:
+        return _torch.tensor_table(self.module, self.is_parameter)[self.key]
+
+    def put(self, tensor: torch.Tensor, undo: ExitStack) -> None:
+        table, old = _torch.tensor_table(self.module, self.is_parameter), self.get()
+        # A preserved module hands annotations to the newcomer, on the way back too.
+        undo.callback(snapshot(old))
+        undo.callback(snapshot(tensor))
+        undo.callback(table.__setitem__, self.key, old)
+        # Not setattr, whose hooks may convert the tensor, as accelerate's do.
+        table[self.key] = tensor
+
+
+class Entry(NamedTuple):
+    """One tensor with all its names; there are several if it is tied."""
+
+    tensor: torch.Tensor
+    names: list[str]
+    is_parameter: bool
+
+
+def every_slot(model: nn.Module) -> dict[str, Slot]:
+    """The slots that hold a tensor, by name. A module that is used twice gives each two names."""
+    found = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        prefix = f"{path}." if path else ""
+        for key, tensor in _torch.tensor_table(module, True).items():
+            if tensor is not None:
+                found[prefix + key] = Slot(module, key, True, True)
+        for key, tensor in _torch.tensor_table(module, False).items():
+            if tensor is not None:
+                found[prefix + key] = Slot(module, key, False, _torch.is_persistent(module, key))
+    return found
+
+
+def every_tensor(slots: dict[str, Slot]) -> list[Entry]:
+    found: dict[int, Entry] = {}
+    for name, slot in slots.items():
+        tensor = slot.get()
+        if id(tensor) in found:
+            found[id(tensor)].names.append(name)
+        else:
+            found[id(tensor)] = Entry(tensor, [name], slot.is_parameter)
+    return list(found.values())
+
+
+def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that define `get_extra_state`, by the key that it has in a `state_dict`."""
+    return {
+        f"{path}.{_torch.EXTRA_STATE_KEY}" if path else _torch.EXTRA_STATE_KEY: module
+        for path, module in model.named_modules()
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
+
+
+def find_moved(model: nn.Module, name: str) -> Slot | None:
+    """The slot of the parameter that once had this name, after its module was wrapped or changed.
+
+    Attributes are followed, since `torch.compile`, peft and their like forward them.
+    """
+    *path, key = name.split(".")
+    module: object = model
+    for step in path:
+        module = getattr(module, step, module if step == _torch.COMPILED_MODULE else None)
+    if not isinstance(module, nn.Module):
+        return None
+    if parametrize.is_parametrized(module, key):
+        places = [(module.get_submodule(f"parametrizations.{key}"), "original")]
+    else:
+        # Pruning keeps the parameter as `weight_orig`.
+        places, shown = [(module, key), (module, f"{key}_orig")], getattr(module, key, None)
+        places += [
+            (inner, key)
+            for inner in module.modules()
+            if _torch.tensor_table(inner, True).get(key) is shown
+        ]
+    for holder, held in places:
+        if _torch.tensor_table(holder, True).get(held) is not None:
+            return Slot(holder, held, True, True)
+    return None

@@ -1,0 +1,232 @@
+"""Plain tensors in a safetensors file, with the strides, shared memory and dtypes that it lacks."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from ..errors import ArgumentError, SubclassError
+from . import files
+
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in list(vars(torch).values())
+    if isinstance(dtype, torch.dtype)
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+_HEADER_KEY = "subclasskit"
+_CPU = torch.device("cpu")
+
+# Where a tensor lies in memory that others use too: the first of them, its distance in bytes
+# from that one, and its strides.
+Place = tuple[str, int, tuple[int, ...]]
+
+
+def _safetensors() -> ModuleType:
+    try:
+        import safetensors
+        from safetensors import TensorSpec  # noqa: F401
+    except ImportError as error:
+        raise SubclassError(
+            "sk.save and sk.load need safetensors 0.8 or later.\n"
+            "Run: pip install 'subclasskit[safetensors]'"
+        ) from error
+    return safetensors
+
+
+@functools.cache
+def _is_native(dtype: torch.dtype) -> bool:
+    library = _safetensors()
+    try:
+        spec = library.TensorSpec(dtype=DTYPE_NAMES[dtype], shape=[1], data_ptr=0, data_len=0)
+    except library.SafetensorError:
+        return False
+    # A packed dtype changes the shape on the way, and has no place for a scalar.
+    return spec.shape == [1]
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    """The bytes from the first element to the end of the last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    steps = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (steps + 1) * tensor.itemsize
+
+
+def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """The groups of tensors whose ranges of memory overlap, each by rising address."""
+    spans = sorted(
+        (tensor.data_ptr(), order, key)
+        for order, (key, tensor) in enumerate(tensors.items())
+        if tensor.numel()
+    )
+    groups: list[list[str]] = []
+    # An address means something only on its own device.
+    latest: dict[torch.device, tuple[list[str], int]] = {}
+    for start, _, key in spans:
+        tensor = tensors[key]
+        group, end = latest.get(tensor.device, ([], 0))
+        if start >= end:
+            group = []
+        group.append(key)
+        if len(group) == 2:
+            groups.append(group)
+        latest[tensor.device] = group, max(end, start + _extent(tensor))
+    return groups
+
+
+def places(tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
+    """How the tensors share memory, in a form that two sets of tensors can be compared by."""
+    found = {}
+    for group in overlapping(tensors):
+        first = min(group)
+        for key in group:
+            distance = tensors[key].data_ptr() - tensors[first].data_ptr()
+            found[key] = first, distance, tensors[key].stride()
+    return found
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a tensor's range of memory, without a copy."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return raw.set_(tensor.untyped_storage(), start, (_extent(tensor),), (1,))
+
+
+def resolved(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose memory holds its values, which that of a conjugate view does not."""
+    if tensor.is_conj() or tensor.is_neg():
+        return tensor.detach().resolve_conj().resolve_neg()
+    return tensor
+
+
+def unused_key(key: str, taken: Mapping[str, object]) -> str:
+    while key in taken or key == "__metadata__":
+        key += "'"
+    return key
+
+
+def _join(group: list[str], stored: dict[str, torch.Tensor], keys: Mapping[str, object]) -> Any:
+    """Stores the memory of a group once, and returns its members as views of that."""
+    members = {key: stored.pop(key) for key in group}
+    starts = {key: tensor.data_ptr() for key, tensor in members.items()}
+    start = min(starts.values())
+    start -= start % max(tensor.itemsize for tensor in members.values())
+    size = max(starts[key] + _extent(tensor) for key, tensor in members.items()) - start
+    for base, tensor in members.items():
+        if tensor.nbytes == size and tensor.is_contiguous() and _is_native(tensor.dtype):
+            stored[base] = members.pop(base)
+            break
+    else:
+        base = unused_key(f"{group[0]}.memory", keys)
+        stored[base] = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        for key, tensor in members.items():
+            stored[base].narrow(0, starts[key] - start, _extent(tensor)).copy_(raw_bytes(tensor))
+    return {
+        key: {
+            "of": base,
+            "offset": starts[key] - start,
+            "dtype": DTYPE_NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+        }
+        for key, tensor in members.items()
+    }
+
+
+def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
+    library = _safetensors()
+    stored = {key: resolved(tensor) for key, tensor in tensors.items()}
+    views, strides = {}, {}
+    for group in overlapping(stored):
+        views.update(_join(group, stored, tensors))
+    for key in [key for key, tensor in stored.items() if not _is_native(tensor.dtype)]:
+        stored[key] = stored[key].detach().contiguous()
+        views.update(_join([key], stored, tensors))
+
+    specs = {}
+    for key, tensor in stored.items():
+        if not tensor.is_contiguous():
+            # The order of the dimensions is kept; gaps and repeats are not.
+            strides[key] = list(torch.empty_like(tensor, device="meta").stride())
+        if key in strides or not tensor.is_cpu:
+            # `stored` keeps the copy alive while the library reads from its address.
+            stored[key] = tensor = tensor.detach().cpu().contiguous()
+        specs[key] = library.TensorSpec(
+            dtype=DTYPE_NAMES[tensor.dtype],
+            shape=tensor.shape,
+            data_ptr=tensor.data_ptr() or 1,
+            data_len=tensor.nbytes,
+        )
+    layout = {"views": views, "strides": strides, "blocks": [k for k in stored if k not in tensors]}
+    text = json.dumps(header | layout, separators=(",", ":"))
+    with files.replacing(path) as draft:
+        try:
+            library.serialize_file(specs, draft, metadata={"format": "pt", _HEADER_KEY: text})
+        except library.SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+class TensorFile:
+    """A file that `write` made. It is mapped, so only the tensors that are used are read."""
+
+    def __init__(self, path: str) -> None:
+        library = _safetensors()
+        files.read_bytes(path, 0)
+        try:
+            with library.safe_open(path, framework="pt", device="cpu") as file:
+                text = (file.metadata() or {}).get(_HEADER_KEY)
+                if text is None:
+                    raise ArgumentError(
+                        f"{path} is a safetensors file that sk.save did not write.\n"
+                        "Load it with safetensors.torch.load_model(model, path)."
+                    )
+                self.header = files.parse_header(text, "checkpoint", path)
+                self._mapped: dict[str, torch.Tensor] = file.get_tensors()
+        except (library.SafetensorError, OSError) as error:
+            raise ArgumentError(
+                f"{path} is truncated or is not a safetensors file ({error}).\n"
+                "Copy it again, or use torch.load if torch.save wrote it."
+            ) from error
+        with files.parsing(path):
+            self._views = files.expect(self.header["views"], dict, '"views"')
+            self._strides = files.expect(self.header["strides"], dict, '"strides"')
+            self._bases: dict[str, dict[torch.device, torch.Tensor]] = {
+                view["of"]: {} for view in self._views.values()
+            }
+            # Bytes that hold a group and are no tensor of the model count on neither side.
+            blocks = set(self.header["blocks"])
+            named = [key for key in self._bases if key not in blocks]
+            self.places = places({key: self.take(key, _CPU) for key in [*named, *self._views]})
+
+    def peek(self, key: str) -> torch.Tensor:
+        """A tensor to copy from. It changes, or faults, if the file is later overwritten."""
+        return self.take(key, _CPU) if key in self._views else self._mapped[key]
+
+    def take(self, key: str, device: torch.device) -> torch.Tensor:
+        """A tensor to keep, with the strides and the shared memory that it was saved with."""
+        if key in self._views:
+            view = self._views[key]
+            raw, dtype = raw_bytes(self._base(view["of"], device)), DTYPES[view["dtype"]]
+            whole = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+            offset = view["offset"] // dtype.itemsize
+            return whole.as_strided(view["shape"], view["strides"], offset).detach()
+        if key in self._bases:
+            return self._base(key, device).detach()
+        mapped = self._mapped[key]
+        if key not in self._strides:
+            return mapped.to(device, copy=True)
+        like = torch.empty_strided(mapped.shape, self._strides[key], device="meta")
+        return torch.empty_like(like, dtype=mapped.dtype, device=device).copy_(mapped)
+
+    def _base(self, key: str, device: torch.device) -> torch.Tensor:
+        copies = self._bases[key]
+        if device not in copies:
+            copies[device] = self._mapped[key].to(device, copy=True)
+        return copies[device]

@@ -45,7 +45,7 @@ def additions():
     x = torch.ones(4)
 
     def work():
-        for _ in range(200):
+        for _ in range(1000):
             x + x
 
     return work
@@ -75,16 +75,24 @@ def under(make, work):
     return run
 
 
+def report(title, work):
+    """Prints the times, and returns how many times faster ours are than those by hand."""
+    times = compare({name: under(make, work) for name, make in STACKS.items()}, rounds=31)
+    print(f"\n{title}")
+    for name, seconds in times.items():
+        print(f"  {name:34}{seconds * 1e3:8.3f} ms")
+    one, four = times["1 by hand"] / times["1 observer"], times["4 by hand"] / times["4 fused"]
+    print(f"  speed over hand-written: 1 observer {one:.2f}x, 4 fused {four:.2f}x")
+    return one, four
+
+
 def main():
     print(machine())
-    for title, work in (("200 additions", additions()), ("a training step", training_step())):
-        times = compare({name: under(make, work) for name, make in STACKS.items()})
-        print(f"\n{title}")
-        for name, seconds in times.items():
-            print(f"  {name:34}{seconds * 1e3:7.2f} ms")
-        for ours, theirs, target in (("1 observer", "1 by hand", 1), ("4 fused", "4 by hand", 2.8)):
-            ratio = times[theirs] / times[ours]
-            print(f"  {ours}: {ratio:.2f}x {theirs}, target {target}x: {verdict(ratio >= target)}")
+    one, four = report("1000 additions, where dispatch is nearly all of the work", additions())
+    print(f"  1 observer at least 1x: {verdict(one >= 1)}")
+    print(f"  4 fused at least 2.8x: {verdict(four >= 2.8)}")
+    report("A training step, whose kernels and Python cost both sides alike", training_step())
+    report("An empty block", lambda: None)
 
 
 if __name__ == "__main__":

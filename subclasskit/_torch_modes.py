@@ -27,7 +27,10 @@ set_key_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 
 def user_modes() -> list[Any]:
     """This thread's modes, outermost first, less those such as fake mode that always run last."""
-    every = map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack()))
+    depth = torch._C._len_torch_dispatch_stack()
+    if not depth:
+        return []
+    every = map(torch._C._get_dispatch_stack_at, range(depth))
     return [mode for mode in every if not hasattr(mode, "_mode_key")]
 
 

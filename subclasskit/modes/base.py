@@ -37,6 +37,10 @@ class Mode(_torch.TorchDispatchMode):
     # Identities of overloads, which their plans keep alive; None stands for every operator.
     _sk_ops: frozenset[int] | None = None
     _sk_modules = False
+    # False for a mode that only looks, and at every operator: that has a shorter path.
+    _sk_selects = False
+    # What that path calls in place of `observe`, if anything.
+    _sk_observers: tuple[Callable[..., Any], ...] = ()
     _sk_dispatches: ClassVar[bool] = False
     _sk_observes: ClassVar[bool] = False
     _sk_has_rules: ClassVar[bool] = False
@@ -51,6 +55,8 @@ class Mode(_torch.TorchDispatchMode):
             )
         _configure(cls, cls.__name__, ops, modules)
         cls._sk_dispatches = cls.dispatch is not Mode.dispatch
+        if cls._sk_dispatches:
+            cls._sk_selects = True
         cls._sk_observes = cls.observe is not Mode.observe
         for name, wanted in (("dispatch", DISPATCH), ("observe", OBSERVE)):
             if inspect.isfunction(vars(cls).get(name)):
@@ -83,7 +89,7 @@ class Mode(_torch.TorchDispatchMode):
         def register(fn: F) -> F:
             found = [operator_rules(target, fn, (cls,), leading=1) or [] for target in ops]
             _RULES.add(pair for pairs in found for pair in pairs)
-            cls._sk_has_rules = True
+            cls._sk_has_rules = cls._sk_selects = True
             return fn
 
         return register
@@ -142,27 +148,35 @@ class Mode(_torch.TorchDispatchMode):
         # It restores its own setting when this method returns.
         _set_excluded(_CONJUGATE, False)
         _set_excluded(_NEGATIVE, False)
-        if kwargs is None:
-            kwargs = {}
         try:
-            plan = SHOWN.get(id(op))
-            if plan is None:
-                instead = unpacked(self, op, args, kwargs)
-                if instead is not None:
-                    return instead(*args, **kwargs)
-                plan = plan_of(op)
-            wanted = self._sk_ops is None or id(op) in self._sk_ops
-            if self._sk_has_rules or (wanted and self._sk_dispatches):
-                out = self._sk_decide(plan, args, kwargs, wanted)
+            call = SHOWN.get(id(op))
+            if call is None or self._sk_selects:
+                return self._sk_handle(op, args, kwargs or {})
+            if kwargs:
+                out = call(*args, **kwargs)
             else:
-                out = plan.call(*args, **kwargs)
-            if wanted and self._sk_observes:
-                self.observe(op, args, kwargs, out)
+                out, kwargs = call(*args), {}
+            for observe in self._sk_observers or (self.observe,):
+                observe(op, args, kwargs, out)
             return out
         except TypeError as error:
             if _evaluating_operator_symbol(sys._getframe().f_back):
                 raise HiddenTypeError(self, op, error) from error
             raise
+
+    def _sk_handle(self, op: Any, args: Any, kwargs: Any) -> Any:
+        instead = None if id(op) in SHOWN else unpacked(self, op, args, kwargs)
+        if instead is not None:
+            return instead(*args, **kwargs)
+        plan = plan_of(op)
+        wanted = self._sk_ops is None or id(op) in self._sk_ops
+        if self._sk_has_rules or (wanted and self._sk_dispatches):
+            out = self._sk_decide(plan, args, kwargs, wanted)
+        else:
+            out = plan.call(*args, **kwargs)
+        if wanted and self._sk_observes:
+            self.observe(op, args, kwargs, out)
+        return out
 
     def _sk_decide(self, plan: Plan, args: Any, kwargs: Any, wanted: bool) -> Any:
         out = NotImplemented
@@ -220,6 +234,7 @@ def _configure(target: Any, name: str, ops: Any, modules: bool | None) -> None:
         several = isinstance(ops, Iterable) and not callable(ops) and not isinstance(ops, str)
         every = [op for one in (ops if several else [ops]) for op in _visible_overloads(name, one)]
         target._sk_ops = frozenset(map(id, every))
+        target._sk_selects = True
     if modules is not None:
         target._sk_modules = bool(modules)
 

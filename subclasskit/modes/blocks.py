@@ -36,7 +36,7 @@ class Block:
     `records` are the checkpoints that will open this block again when they are recomputed.
     """
 
-    # How a fused mode leaves this block and those of its parts.
+    # Leaves this block and those of its parts, for a fused mode that had to enter each of them.
     leave: contextlib.ExitStack
 
     def __init__(

@@ -20,19 +20,25 @@ class _Observers(Mode):
 
     def __init__(self, observers: Sequence[Mode]) -> None:
         self.observers = tuple(observers)
-        self.watching = [(mode._sk_ops, mode.observe) for mode in observers if mode._sk_observes]
+        self._sk_observers = tuple(map(_filtered, observers))
 
     @property
     def _sk_members(self) -> Sequence[Mode]:
         return self.observers
 
     def observe(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
-        for ops, observe in self.watching:
-            if ops is None or id(op) in ops:
-                observe(op, args, kwargs, out)
+        for observe in self._sk_observers:
+            observe(op, args, kwargs, out)
 
     def __repr__(self) -> str:
         return f"fuse({', '.join(map(repr, self.observers))})"
+
+
+def _filtered(mode: Mode) -> Callable[..., Any]:
+    ops, observe = mode._sk_ops, mode.observe
+    if ops is None:
+        return observe
+    return lambda op, args, kwargs, out: id(op) in ops and observe(op, args, kwargs, out)
 
 
 def _only_looks(entry: Any) -> bool:
@@ -51,23 +57,30 @@ def _grouped(stack: Sequence[Any]) -> list[Any]:
 class _Fused(Mode):
     def __init__(self, modes: Sequence[Mode]) -> None:
         self.modes = tuple(modes)
+        self.customised = any(
+            type(mode).__enter__ is not Mode.__enter__ or type(mode).__exit__ is not Mode.__exit__
+            for mode in modes
+        )
 
     @_torch.never_compiled(callees=False)
     def __enter__(self) -> Self:
         callback = _torch.pause_compiler()
-        depth = len(_torch.user_modes())
-        # Each is really entered, since it may have an `__enter__` of its own.
+        below = _torch.user_modes()
+        if not self.customised:
+            Block(self, below + _grouped(self.modes), self.modes, callback)
+            return self
         with contextlib.ExitStack() as entered:
             entered.callback(_torch.set_compiler_callback, callback)
             for mode in self.modes:
                 entered.enter_context(mode)
-            stack = _torch.user_modes()
-            block = Block(self, stack[:depth] + _grouped(stack[depth:]), ())
+            block = Block(self, below + _grouped(_torch.user_modes()[len(below) :]), ())
             entered.callback(block.close)
             block.leave = entered.pop_all()
         return self
 
     def __exit__(self, *exception: Any) -> Any:
+        if not self.customised:
+            return super().__exit__(*exception)
         return innermost(self).leave.__exit__(*exception or (None, None, None))
 
     def __repr__(self) -> str:

@@ -15,8 +15,8 @@ from ..operators import Args, Kwargs, Plan, plan_of, tensors_in
 if TYPE_CHECKING:
     from .base import Mode
 
-# The plans of the operators that a mode is always shown, by identity.
-SHOWN: dict[int, Plan] = {}
+# The entry points of the operators that a mode is always shown, by identity.
+SHOWN: dict[int, Callable[..., Any]] = {}
 
 # Autograd handles `detach_` itself except in inference mode. The rest are attribute reads, which
 # only fake and jagged tensors dispatch.
@@ -47,7 +47,7 @@ def unpacked(mode: Mode, op: Any, args: Args, kwargs: Kwargs) -> Callable[..., A
     if is_hidden(plan):
         return op
     if plan.decompose is None:
-        SHOWN[id(op)] = plan
+        SHOWN[id(op)] = plan.call
         return None
     # A composite operator arrives whole when autograd, which would have split it, is off.
     if any(_torch.has_own_kernel(op, tensor) for tensor in tensors_in(args, kwargs)):

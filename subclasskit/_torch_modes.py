@@ -20,6 +20,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 # ----------------------------------------------------------------------------- the mode stack
 
+mode_count = torch._C._len_torch_dispatch_stack
 push_mode = torch._C._push_on_torch_dispatch_stack
 pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
 set_key_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
@@ -27,7 +28,7 @@ set_key_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
 
 def user_modes() -> list[Any]:
     """This thread's modes, outermost first, less those such as fake mode that always run last."""
-    depth = torch._C._len_torch_dispatch_stack()
+    depth = mode_count()
     if not depth:
         return []
     every = map(torch._C._get_dispatch_stack_at, range(depth))
@@ -43,6 +44,27 @@ def has_own_kernel(op: OpOverload, tensor: torch.Tensor) -> bool:
 
 def eager_kernel(op: HigherOrderOperator) -> Callable[..., Any]:
     return op.py_kernels[DispatchKey.CompositeExplicitAutograd]
+
+
+def allow_in_flex_attention(cls: type) -> None:
+    """Lets tensors of exactly this class be operands, by running the unfused kernel on them."""
+    from torch._higher_order_ops import flex_attention, flex_attention_backward
+
+    for op in (flex_attention, flex_attention_backward):
+        if cls not in op.python_key_table:
+            op.py_impl(cls)(eager_kernel(op))
+
+
+# The code, by identity, with which torch rebuilds a plain tensor that is being copied or loaded.
+REBUILDING_CODE = frozenset(
+    id(fn.__code__)
+    for fn in (
+        torch.Tensor.__deepcopy__,
+        torch._utils._rebuild_tensor,
+        torch._utils._rebuild_tensor_v3,
+        torch._utils._rebuild_meta_tensor_no_storage,
+    )
+)
 
 
 # ------------------------------------------------------------------------ modes and the compiler

@@ -4,5 +4,6 @@ from .base import Mode
 from .functions import mode, observer
 from .stacking import carry, fuse
 from .tracking import current_module
+from .wrapping import ModeTensor, wrapping
 
-__all__ = ["Mode", "carry", "current_module", "fuse", "mode", "observer"]
+__all__ = ["Mode", "ModeTensor", "carry", "current_module", "fuse", "mode", "observer", "wrapping"]

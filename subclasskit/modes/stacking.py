@@ -49,7 +49,8 @@ def _as_entry(modes: Sequence[Mode]) -> Mode:
     return modes[0] if len(modes) == 1 else _Observers(modes)
 
 
-def _grouped(stack: Sequence[Any]) -> list[Any]:
+def grouped(stack: Sequence[Any]) -> list[Any]:
+    """`stack` with each run of observers as one entry."""
     runs = itertools.groupby(stack, _only_looks)
     return [e for looks, run in runs for e in ([_as_entry(members([*run]))] if looks else run)]
 
@@ -67,13 +68,13 @@ class _Fused(Mode):
         callback = _torch.pause_compiler()
         below = _torch.user_modes()
         if not self.customised:
-            Block(self, below + _grouped(self.modes), self.modes, callback)
+            Block(self, below + grouped(self.modes), self.modes, callback)
             return self
         with contextlib.ExitStack() as entered:
             entered.callback(_torch.set_compiler_callback, callback)
             for mode in self.modes:
                 entered.enter_context(mode)
-            block = Block(self, below + _grouped(_torch.user_modes()[len(below) :]), ())
+            block = Block(self, below + grouped(_torch.user_modes()[len(below) :]), ())
             entered.callback(block.close)
             block.leave = entered.pop_all()
         return self

@@ -75,4 +75,7 @@ def _call_with_bodies_under(mode: Mode, op: Any, /, *args: Any, **kwargs: Any) -
             return type(value)(map(bound, value))
         return _under(mode, value) if isinstance(value, torch.nn.Module) else value
 
+    # torch has no rule for our wrappers here, but the bodies can take them as they are.
+    if not _torch.mode_count() and any(hasattr(t, "_sk_spec") for t in tensors_in(args, kwargs)):
+        op = _torch.eager_kernel(op)
     return op(*map(bound, args), **{name: bound(value) for name, value in kwargs.items()})

@@ -1,0 +1,123 @@
+"""Where modes and wrappers meet: a mode that wraps tensors, and a wrapper that carries a mode."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+import torch
+
+from .. import _torch_modes as _torch
+from ..errors import ArgumentError, DispatchError
+from ..operators import Args, Kwargs, map_tensors, plan_of, tensors_in
+from ..wrappers import Wrapper, is_transparent, layers, tensor
+from ..wrappers.shells import as_view_of, can_wrap, inner_of, statics_of, wrap
+from ..wrappers.transparent import has_layer, in_order, raised
+from .base import Mode
+from .stacking import grouped, parts, require_mode, run_under
+
+_REBUILDING = frozenset({"empty", "empty_strided", "new_empty", "clone", "_conj_physical", "neg"})
+
+
+class _Wrapping(Mode):
+    _sk_keeps_values = True
+
+    def __init__(self, example: Any) -> None:
+        self.spec, self.statics = example._sk_spec, statics_of(example)
+
+    def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+        plan = plan_of(op)
+        out = plan.call(*args, **kwargs)
+        # torch itself detaches a tensor to read its memory or to save it, and expects its class.
+        if plan.name == "detach" or (plan.is_view and not can_wrap(args[0])):
+            return out
+        # A copy keeps its class; were it wrapped, so would be the field of a copied wrapper.
+        if plan.name in _REBUILDING and any(
+            id(f.f_code) in _torch.REBUILDING_CODE for f in _frames()
+        ):
+            return out
+
+        def wrapped(t: torch.Tensor) -> torch.Tensor:
+            if not can_wrap(t):
+                return t
+            if has_layer(t, self.spec):
+                if any(self.spec.cls in layers(given) for given in tensors_in(args, kwargs)):
+                    return t
+                # An enclosing block wrapped it, and the innermost decides.
+                t = inner_of(raised(t, self.spec))
+            made = in_order(wrap(self.spec, t, self.statics))
+            return as_view_of(made, args[0]) if plan.is_view else made
+
+        if not plan.written:
+            return map_tensors(wrapped, out)
+        targets = plan.targets(args, kwargs)
+        return map_tensors(lambda t: t if any(t is old for old in targets) else wrapped(t), out)
+
+    def __repr__(self) -> str:
+        fields = "".join(f", {name}={value!r}" for name, value in self.statics.items())
+        return f"wrapping({self.spec.name}{fields})"
+
+
+def wrapping(cls: type, /, **fields: Any) -> Mode:
+    """A mode under which every new tensor is a `cls`, a transparent wrapper, with these fields.
+
+    A result that is a `cls` because an operand was keeps the fields that it got from there.
+    """
+    if not (isinstance(cls, type) and is_transparent(cls)):
+        raise ArgumentError(
+            f"sk.wrapping was given {getattr(cls, '__name__', cls)!r}, which is not a transparent "
+            "wrapper class.\nPass an @sk.tensor class with no materialize; to encode the "
+            "parameters of a model, use sk.wrap."
+        )
+    inner = cls._sk_spec.inner  # type: ignore[attr-defined]
+    if inner in fields:
+        raise ArgumentError(
+            f"sk.wrapping was given `{inner}`, the field of {cls.__name__} that holds each new "
+            "tensor.\nPass only its static fields."
+        )
+    _torch.allow_in_flex_attention(cls)
+    # The constructor checks the fields and fills in their defaults.
+    return _Wrapping(cls(**{inner: torch.empty(0)}, **fields))
+
+
+@tensor(name="subclasskit.ModeTensor")
+class ModeTensor(Wrapper):
+    """A transparent wrapper whose operators run under a mode, once, inside or outside its block."""
+
+    elem: torch.Tensor
+    under: Mode
+
+    def __post_init__(self) -> None:
+        require_mode(self.under, "sk.ModeTensor")
+
+    def merge(self, other: ModeTensor) -> dict[str, Any]:
+        raise DispatchError(
+            f"An operator mixes a ModeTensor under {self.under!r} with one under another mode, "
+            f"{other.under!r}.\nGive both the same mode object, such as one sk.fuse(...) of the two."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        # With a mode of its own, the copy could not meet the original in an operator.
+        memo.setdefault(id(self.under), self.under)
+        return super().__deepcopy__(memo)
+
+    def _sk_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:  # type: ignore[override]
+        busy = _modes_handling_an_operator()
+        modes = [mode for mode in parts(self.under) if id(mode) not in busy]
+        return run_under(grouped(modes), (), op, args, kwargs)
+
+
+def _modes_handling_an_operator() -> set[int]:
+    """torch takes a mode off its stack while it handles an operator, so only frames show it."""
+    code = Mode.__torch_dispatch__.__code__
+    handlers = [frame.f_locals["self"] for frame in _frames() if frame.f_code is code]
+    return {id(mode) for handler in handlers for mode in handler._sk_members}
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -17,19 +17,29 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 KernelFunction = torch.autograd.function._SingleLevelFunction
 
 
-def autograd_kernel(op: Any, function: type[KernelFunction]) -> Callable[..., Any]:
-    """A kernel for the Autograd key that differentiates `op` by `function`.
+def autograd_kernel(op: Any, value: Any, function: type[KernelFunction]) -> Callable[..., Any]:
+    """A kernel for the Autograd key that differentiates `op`, whose backend kernel is `value`.
 
-    `function.forward(ctx, run, *args)` gets the value from `run()`. Unlike the kernel that
+    `function.forward(ctx, run, *args)` gets the result from `run()`. Unlike the kernel that
     `torch.library.register_autograd` makes, this one serves forward mode and `torch.func` too.
     """
     apply = function.apply  # type: ignore[attr-defined]
+    backends = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA)
+    # By the bits of a key set: the keys left after autograd, or None if only the backend is.
+    remaining: dict[int, torch.DispatchKeySet | None] = {}
 
     @never_compiled
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        bits = keys.raw_repr()
+        if bits not in remaining:
+            below = keys & torch._C._after_autograd_keyset
+            remaining[bits] = None if below.highestPriorityTypeId() in backends else below
+        rest = remaining[bits]
+
         def run() -> Any:
             with torch._C._AutoDispatchBelowAutograd():
-                return op.redispatch(keys & torch._C._after_autograd_keyset, *args)
+                # A second trip from Python through the dispatcher costs more than a small product.
+                return value(*args) if rest is None else op.redispatch(rest, *args)
 
         if not torch._C._are_functorch_transforms_active():
             return apply(run, *args)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -75,8 +76,20 @@ def _expands(small: Sequence[int], full: Sequence[int]) -> bool:
     return len(small) <= len(full) and all(a == b or a == 1 for a, b in pairs)
 
 
-def block_product(bias: object, X: Tensor, W: Tensor) -> Shape:
+def block_product(bias: Any, X: Tensor, W: Tensor) -> Shape:
     """The shape of `block_diag_addmm(bias, X, W)`."""
+    # The commonest call is recognised first: for a small product, checking is much of the cost.
+    if isinstance(X, Tensor) and isinstance(W, Tensor):
+        left, right, kind = X.shape, W.shape, (X.dtype, X.device)
+        if len(right) == 3 and left[-1:] == (right[0] * right[1],) and (W.dtype, W.device) == kind:
+            width = right[0] * right[2]
+            if bias is None or (
+                isinstance(bias, Tensor)
+                and bias.shape == (width,)
+                and (bias.dtype, bias.device) == kind
+            ):
+                return (*left[:-1], width)
+
     alike("block_diag_addmm", X=X, W=W)
     if W.dim() != 3:
         raise ArgumentError(

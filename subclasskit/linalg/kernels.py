@@ -10,7 +10,7 @@ from torch import Tensor
 # A CPU BLAS spends more on packing a block narrower than this than on multiplying by it.
 _MERGED_WIDTH = 16
 # Merging costs a few small operators, which only this many rows times blocks pay back.
-_MERGE_FROM = 4096
+_MERGE_FROM = 1 << 14
 # Up to this many elements a temporary result stays in cache, so copying it is cheaper than
 # calling BLAS once for each block, which is what torch does for a strided result.
 _CACHED_ELEMENTS = 1 << 17
@@ -19,13 +19,14 @@ _CACHED_ELEMENTS = 1 << 17
 def addmm(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> Tensor:
     """Writes `X @ block_diag(*W) + bias` to `out`, which is contiguous and overlaps no operand."""
     blocks, k, n = W.shape
-    rows = math.prod(X.shape[:-1])
-    X, result = _matrix(X, rows), out.view(rows, blocks * n)
+    X = _matrix(X)
+    rows = X.shape[0]
+    result = out if out.dim() == 2 else out.view(rows, blocks * n)
     if bias is not None and out.dim() > 2 and bias.dim() > 1:
         # Flattening a bias that varies over only some of the leading dimensions would copy it.
         return addmm(None, X, W, result).view_as(out).add_(bias)
 
-    group = _group_size(rows, W.shape, W.device)
+    group = _group_size(X, blocks, k, n)
     # 0 * inf is NaN, so the zeros in a merged block would carry a non-finite input to the
     # neighbouring blocks. Any such input makes the sum non-finite.
     if group == 1 or not X.sum().isfinite():
@@ -44,9 +45,8 @@ def addmm(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> Tensor:
 
 def outer(X: Tensor, Y: Tensor, blocks: int, k: int, n: int) -> Tensor:
     """The diagonal blocks of `X.T @ Y`, with the leading dimensions of both taken as rows."""
-    rows = math.prod(X.shape[:-1])
-    X, Y = _matrix(X, rows), _matrix(Y, rows)
-    group = _group_size(rows, (blocks, k, n), X.device)
+    X, Y = _matrix(X), _matrix(Y)
+    group = _group_size(X, blocks, k, n)
     if group == 1:
         return torch.bmm(_split(X, blocks, k).mT, _split(Y, blocks, n))
 
@@ -70,10 +70,9 @@ def diagonal_blocks(dense: Tensor, blocks: int, k: int, n: int) -> Tensor:
     return grid.diagonal(dim1=-4, dim2=-2).movedim(-1, -3)
 
 
-def _group_size(rows: int, shape: tuple[int, ...], device: torch.device) -> int:
+def _group_size(X: Tensor, blocks: int, k: int, n: int) -> int:
     """How many neighbouring blocks to multiply as one."""
-    blocks, k, n = shape
-    if device.type != "cpu" or rows * blocks < _MERGE_FROM or k == 0 or n == 0:
+    if not X.is_cpu or X.shape[0] * blocks < _MERGE_FROM or k == 0 or n == 0:
         return 1
     return max(1, min(blocks, _MERGED_WIDTH // max(k, n)))
 
@@ -89,7 +88,8 @@ def _multiply(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
     blocks, k, n = W.shape
     X, target = _split(X, blocks, k), _split(out, blocks, n)
     if bias is not None:
-        bias = _split(bias.expand_as(out), blocks, n)
+        is_row = bias.shape == (blocks * n,)
+        bias = bias.view(blocks, 1, n) if is_row else _split(bias.expand_as(out), blocks, n)
     if out.numel() <= _CACHED_ELEMENTS and blocks > 1:
         product = torch.bmm(X, W)
         if bias is None:
@@ -102,13 +102,14 @@ def _multiply(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
         torch.baddbmm(bias, X, W, out=target)
 
 
-def _matrix(X: Tensor, rows: int) -> Tensor:
+def _matrix(X: Tensor) -> Tensor:
     """`X` as a matrix that BLAS can read in place; otherwise torch copies it block by block."""
     if X.dim() != 2:
-        X = X.reshape(rows, X.shape[-1])
+        X = X.reshape(math.prod(X.shape[:-1]), X.shape[-1])
     return X if min(X.stride()) == 1 else X.contiguous()
 
 
 def _split(matrix: Tensor, blocks: int, width: int) -> Tensor:
-    """A view (blocks, rows, width) of (rows, blocks * width)."""
-    return matrix.view(matrix.shape[0], blocks, width).transpose(0, 1)
+    """A view (blocks, rows, width) of (rows, blocks * width), in one operator and not two."""
+    down, across = matrix.stride()
+    return matrix.as_strided((blocks, matrix.shape[0], width), (width * across, down, across))

@@ -193,7 +193,8 @@ def _register(op: Any, value: Any, meta: Any, derivative: Any, vmap: Any) -> Non
     _library.impl(op, _torch.never_compiled(value), "CompositeExplicitAutograd")
     # Fake tensors use this too. `register_fake` would spend milliseconds on finding its caller.
     _library.impl(op, _torch.never_compiled(meta), "Meta")
-    _library.impl(op, _torch.autograd_kernel(op, derivative), "Autograd", with_keyset=True)
+    autograd = _torch.autograd_kernel(op, value, derivative)
+    _library.impl(op, autograd, "Autograd", with_keyset=True)
     torch.library.register_vmap(op, vmap, lib=_library)
     # `register_autocast` casts to one fixed dtype, not to the one that the block asks for.
     for device in ("cpu", "cuda", "mps", "xpu"):

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch._C._dynamo import eval_frame as _eval_frame
 from torch._functorch.utils import enable_single_level_autograd_function
+from torch._subclasses import fake_tensor
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -86,4 +87,16 @@ def is_unobserved(*tensors: torch.Tensor) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()
         or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether Python may branch on the tensor: it holds data, and no tracer would bake that in."""
+    tracers = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+    return not (
+        torch.compiler.is_compiling()
+        or tensor.is_meta
+        or torch.jit.is_tracing()
+        or any(torch._C._get_dispatch_mode(key) is not None for key in tracers)
+        or (type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor))
     )

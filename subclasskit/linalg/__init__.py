@@ -1,6 +1,10 @@
 """Block-diagonal and flexible matrix products."""
 
+# These two register the rules of BlockDiagonal.
+from . import pointwise as pointwise
+from . import products as products
+from .block_diagonal import BlockDiagonal
 from .functional import block_diag_addmm, flexible_gemm
 from .linear import FlexiLinear
 
-__all__ = ["FlexiLinear", "block_diag_addmm", "flexible_gemm"]
+__all__ = ["BlockDiagonal", "FlexiLinear", "block_diag_addmm", "flexible_gemm"]

@@ -1,0 +1,92 @@
+"""A matrix that stores only its diagonal blocks. Its rules are in `products` and `pointwise`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from .. import _torch_linalg as _torch
+from ..errors import ArgumentError
+from ..wrappers import Wrapper, tensor
+
+
+@tensor(name="subclasskit.BlockDiagonal")
+class BlockDiagonal(Wrapper):
+    """`torch.block_diag(*blocks)`, for `blocks` of shape (b, m, n).
+
+    Its gradient is block-diagonal too, so training leaves the rest at zero. `off_block` is the
+    one value that all other elements have. It is never trained: it is there so that pointwise
+    arithmetic, such as an optimizer's `+ eps`, has an exact result of this class.
+    """
+
+    blocks: Tensor
+    off_block: Tensor = None  # type: ignore[assignment]
+
+    def __post_init__(self) -> None:
+        blocks, off_block = self.blocks, self.off_block
+        if blocks.dim() != 3 or blocks.layout != torch.strided:
+            raise ArgumentError(
+                f"BlockDiagonal needs dense blocks of shape (b, m, n), but got a {blocks.layout} "
+                f"tensor of shape {tuple(blocks.shape)}.\n"
+                "Use torch.stack on the blocks, or BlockDiagonal.from_dense on a matrix."
+            )
+        if off_block is None:
+            self.off_block = torch.zeros((), dtype=blocks.dtype, device=blocks.device)
+        elif off_block.dim() or (off_block.dtype, off_block.device) != (
+            blocks.dtype,
+            blocks.device,
+        ):
+            raise ArgumentError(
+                f"BlockDiagonal needs a 0-d off_block that is {blocks.dtype} on {blocks.device}, "
+                f"but got shape {tuple(off_block.shape)}, {off_block.dtype} on {off_block.device}."
+                "\nMake it with blocks.new_tensor(value)."
+            )
+
+    @classmethod
+    def from_dense(cls, dense: Tensor, count: int) -> BlockDiagonal:
+        """A copy of the `count` diagonal blocks of a matrix. The rest is dropped."""
+        return cls(_diagonal_blocks(dense, count))
+
+    def materialize(self) -> Tensor:
+        b, m, n = self.blocks.shape
+        on_diagonal = _on_diagonal(b, self.blocks.device)
+        grid = torch.where(on_diagonal, self.blocks.unsqueeze(2), self.off_block.detach())
+        return grid.contiguous().view(b * m, b * n)
+
+    def reencode(self, dense: Tensor) -> BlockDiagonal:
+        """Exact if all the elements outside the blocks are equal. Otherwise they become zero."""
+        blocks = _diagonal_blocks(dense, len(self.blocks))
+        b, m, n = blocks.shape
+        if b < 2 or blocks.numel() == 0:
+            return type(self)(blocks)
+        corner = dense[0, -1]
+        same = (dense == corner) | (dense.isnan() & corner.isnan())
+        uniform = (same.reshape(b, m, b, n) | _on_diagonal(b, dense.device)).all()
+        return type(self)(blocks, torch.where(uniform, corner, torch.zeros_like(corner)))
+
+    def encode_grad(self, grad: Tensor) -> BlockDiagonal:
+        return self.from_dense(grad, len(self.blocks))
+
+
+def is_zero_off_block(w: BlockDiagonal) -> bool:
+    """False also where that cannot be known, as while compiling. It waits for a GPU."""
+    return _torch.has_values(w.off_block) and not w.off_block.item()
+
+
+def _on_diagonal(count: int, device: torch.device) -> Tensor:
+    """A mask for a matrix that is viewed as (count, m, count, n)."""
+    return torch.eye(count, dtype=torch.bool, device=device).view(count, 1, count, 1)
+
+
+def _diagonal_blocks(dense: Tensor, count: int) -> Tensor:
+    shape = tuple(dense.shape) if isinstance(dense, Tensor) else type(dense).__name__
+    if isinstance(dense, Tensor) and dense.dim() == 2 and isinstance(count, (int, torch.SymInt)):
+        rows, columns = dense.shape
+        m, n = rows // max(count, 1), columns // max(count, 1)
+        if count >= 0 and rows == count * m and columns == count * n:
+            blocks = dense.reshape(count, m, count, n).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+            return blocks.clone(memory_format=torch.contiguous_format)
+    raise ArgumentError(
+        f"BlockDiagonal cannot take {count!r} equal blocks from {shape}.\n"
+        "Pass a matrix, and a number of blocks that divides both of its sizes."
+    )

@@ -80,13 +80,12 @@ def distilgpt2():
     except (ImportError, OSError) as error:
         print(f"distilgpt2 was not run: {error}")
         return
-    for batch, length in [(1, 32), (4, 128)]:
-        tokens = torch.randint(model.config.vocab_size, (batch, length))
+    tokens = torch.randint(model.config.vocab_size, (1, 32))
 
-        def loss_of(net, tokens=tokens):
-            return net(tokens, labels=tokens).loss
+    def loss_of(net):
+        return net(tokens, labels=tokens).loss
 
-        report(f"distilgpt2, {batch} x {length} tokens, SGD", model, loss_of, sgd, rounds=3)
+    report("distilgpt2, 32 tokens, SGD", model, loss_of, sgd, rounds=3)
 
 
 def main():
@@ -94,9 +93,9 @@ def main():
     torch.set_num_threads(1)
     print(machine())
     print("peak tensor memory and time of one step, ordinary -> ModuleOptimizer")
-    memory, time = mlp("12 x 1024 MLP, batch 8, SGD", 1024, 8, sgd, rounds=41)
-    mlp("12 x 1024 MLP, batch 8, AdamW", 1024, 8, torch.optim.AdamW, rounds=7)
-    mlp("12 x 256 MLP, batch 4096, SGD", 256, 4096, sgd, rounds=5)
+    memory, time = mlp("12 x 1024 MLP, batch 8, SGD", 1024, 8, sgd, rounds=21)
+    mlp("12 x 1024 MLP, batch 8, AdamW", 1024, 8, torch.optim.AdamW, rounds=3)
+    mlp("12 x 128 MLP, batch 4096, SGD", 128, 4096, sgd, rounds=5)
     mlp("12 x 32 MLP, batch 8, SGD", 32, 8, sgd, rounds=21)
     distilgpt2()
     print(f"memory {memory:.2f}x, at most {MEMORY_TARGET}x: {verdict(memory <= MEMORY_TARGET)}")

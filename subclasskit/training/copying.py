@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
 from ..errors import ArgumentError
+from ..parameters import annotations_of, apply_annotations
+from . import trees
 
 _ALIASES = {"ref": "reference", "clone": "copy", "deepclone": "deepcopy"}
 
@@ -34,7 +37,11 @@ class Copier:
 
     def _once(self, tensor: torch.Tensor, by: str) -> torch.Tensor:
         if id(tensor) not in self._made:
-            self._made[id(tensor)] = tensor, self._copy(tensor, by)
+            new = self._copy(tensor, by)
+            # First, since a field may lead back to its own parameter.
+            self._made[id(tensor)] = tensor, new
+            if new is not tensor:
+                hand_over(tensor, new, self)
         return self._made[id(tensor)][1]
 
     def _copy(self, tensor: torch.Tensor, by: str) -> torch.Tensor:
@@ -46,3 +53,24 @@ class Copier:
             if isinstance(tensor, nn.Parameter):
                 new = nn.Parameter(new, tensor.requires_grad)
         return new
+
+
+def hand_over(old: torch.Tensor, new: torch.Tensor, take: Callable[[Any], Any]) -> None:
+    """Gives `new` the annotations of `old`, which operators drop. It keeps its history."""
+    if annotations := annotations_of(old):
+        apply_annotations(new, trees.map_leaves(take, annotations))
+    elif type(new) in (torch.Tensor, nn.Parameter) and _is_bare_subclass(type(old)):
+        new.__class__ = type(old)
+    else:
+        return
+    for key, value in vars(old).items():
+        if key not in vars(new) and not key.startswith(("_sk_", "__")):
+            vars(new)[key] = trees.map_leaves(take, value)
+
+
+def _is_bare_subclass(cls: type) -> bool:
+    """A parameter class that was never registered, and adds only attributes and methods."""
+    behaviour = ("__torch_function__", "__torch_dispatch__", "grad", "data")
+    own = (vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__)
+    is_subclass = issubclass(cls, nn.Parameter) and cls is not nn.Parameter
+    return is_subclass and not any(name in body for body in own for name in behaviour)

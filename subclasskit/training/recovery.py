@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from ..errors import ArgumentError
+from ..parameters import annotations_of
 from . import trees
-from .copying import Copier
+from .copying import Copier, hand_over
 from .targets import Container, checked, is_module_state, is_optimizer, named_containers, present
 
 Write = tuple[Any, Any, Any]  # container, key, value; or optimizer, None, state
@@ -19,6 +20,7 @@ Write = tuple[Any, Any, Any]  # container, key, value; or optimizer, None, state
 def recover_state_dict(target: Any, state: Any) -> None:
     """Puts the tensors of `state` into `target`, in place of its own. No tensor is written to.
 
+    A computed tensor, such as `weight - lr * grad`, takes the annotations of the one it replaces.
     A state whose names, shapes or dtypes differ from the target's raises and changes nothing.
     """
     writes = list(_writes(checked(target, "recover_state_dict"), state, "target"))
@@ -33,8 +35,12 @@ def recover_state_dict(target: Any, state: Any) -> None:
                 changed.load_state_dict(old)
             raise _misfit(type(optimizer).__name__, f"refused it ({error})") from error
     for container, key, value in writes:
-        if not is_optimizer(container):
-            container[key] = value
+        if is_optimizer(container):
+            continue
+        old = container[key]
+        if old is not None and not value.is_leaf and not annotations_of(value):
+            hand_over(old, value, lambda field: field)
+        container[key] = value
 
 
 def _writes(target: Any, state: Any, name: str) -> Iterator[Write]:

@@ -14,12 +14,16 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import subclasskit as sk
+from tests.samples import Flipped, Int8, Tagged
 from tests.training.models import (
     WIRINGS,
     Net,
     adam,
     assert_same_weights,
     chain,
+    checkpointed,
+    checkpointed_with_unused_output,
+    detached,
     fused_adam,
     reused,
     sgd,
@@ -127,6 +131,48 @@ def test_a_transformer_with_a_tied_head():
     train_both(model, copy.deepcopy(model), adam)
 
 
+@sk.parameter
+class Marked(nn.Parameter):
+    mark: int = 0
+
+
+@sk.tensor
+class Ruled(Int8):
+    pass
+
+
+@Ruled.implements(F.linear)
+def _(input, weight, bias=None):
+    if not isinstance(weight, Ruled):
+        return NotImplemented
+    return F.linear(input, weight.codes.to(input.dtype)) * weight.scale.squeeze(-1) + bias
+
+
+@pytest.mark.parametrize(
+    "wrapper", [Tagged, Int8.encode, Ruled.encode, lambda t: Tagged(Flipped.encode(t))]
+)
+@pytest.mark.parametrize("wiring", [reused, checkpointed, checkpointed_with_unused_output, detached])
+def test_wrapped_and_annotated_weights(wrapper, wiring):
+    model = sk.annotate(sk.wrap(Net(wiring), wrapper, "*.weight"), Marked, mark=1)
+    model.d.weight = model.a.weight
+    kind = type(model.b.weight)
+    train_both(model, copy.deepcopy(model), adam, steps=2)
+    assert type(model.b.weight) is kind and model.b.weight.mark == 1
+
+
+def test_exposed_fields():
+    models = [sk.expose(sk.wrap(m, Int8.encode, "*.weight")) for m in pair(reused)]
+    train_both(*models, adam)
+
+
+def test_wrapped_weights_are_updated_early_even_after_a_cast():
+    model = sk.wrap(Net(chain), Int8.encode, "*.weight")
+    optimizer = sk.ModuleOptimizer(model, sgd)
+    optimizer.backward(loss_of(model))
+    model.to("cpu")
+    assert most_gradients_alive(model, optimizer) == 2
+
+
 def test_parameters_on_the_same_memory():
     model, twin = pair()
     for m in (model, twin):
@@ -174,7 +220,7 @@ def test_a_gradient_for_a_loss_that_is_not_scalar():
     assert_same_weights(model, twin)
 
 
-@pytest.mark.parametrize("wiring", [chain, WIRINGS[3]])
+@pytest.mark.parametrize("wiring", [chain, checkpointed])
 def test_gradients_are_freed_as_backward_goes(wiring):
     model = Net(wiring)
     one_module, one_reused = 2, 2 * (wiring is not chain)

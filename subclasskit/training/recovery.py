@@ -92,8 +92,9 @@ def _container_writes(
     for position, (prefix, own) in enumerate(named.items()):
         dotted = f"{prefix}." if prefix else ""
         new = present(given[position]) if position < len(given) else {}
-        # A slot that is registered but holds None may be filled.
-        slots = {key: t for key, t in own.items() if t is not None or key in new}
+        # A buffer that holds None may be filled, as a cache is. A missing bias may not.
+        fillable = new if kind == "buffers" else ()
+        slots = {key: t for key, t in own.items() if t is not None or key in fillable}
         _check_keys(slots, new, dotted.__add__)
         for key, tensor in new.items():
             _check_tensor(tensor if slots[key] is None else slots[key], tensor, dotted + key)

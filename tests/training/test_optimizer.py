@@ -145,13 +145,16 @@ class Ruled(Int8):
 def _(input, weight, bias=None):
     if not isinstance(weight, Ruled):
         return NotImplemented
-    return F.linear(input, weight.codes.to(input.dtype)) * weight.scale.squeeze(-1) + bias
+    out = F.linear(input, weight.codes.to(input.dtype)) * weight.scale.squeeze(-1)
+    return out if bias is None else out + bias
 
 
 @pytest.mark.parametrize(
     "wrapper", [Tagged, Int8.encode, Ruled.encode, lambda t: Tagged(Flipped.encode(t))]
 )
-@pytest.mark.parametrize("wiring", [reused, checkpointed, checkpointed_with_unused_output, detached])
+@pytest.mark.parametrize(
+    "wiring", [reused, checkpointed, checkpointed_with_unused_output, detached]
+)
 def test_wrapped_and_annotated_weights(wrapper, wiring):
     model = sk.annotate(sk.wrap(Net(wiring), wrapper, "*.weight"), Marked, mark=1)
     model.d.weight = model.a.weight

@@ -72,7 +72,10 @@ def described(containers, model):
 @pytest.mark.parametrize("name", sorted(set(sk.training.__all__) - {"ModuleOptimizer"}))
 def test_signatures_are_torchopts(name, torchopt):
     ours, theirs = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(getattr(m, name)).parameters.values()]
+        [
+            (p.name, p.kind, p.default)
+            for p in inspect.signature(getattr(m, name)).parameters.values()
+        ]
         for m in (sk, torchopt.utils)
     )
     assert ours == theirs
@@ -125,7 +128,9 @@ def test_a_meta_learning_loop_with_meta_adam(by, torchopt):
         model, scale = untied(), torch.tensor(1.5, requires_grad=True)
         inner, grads = torchopt.MetaAdam(model, lr=0.1, eps_root=1e-6), []
         for _ in range(2):
-            saved = [library.extract_state_dict(t, by=by, detach_buffers=True) for t in (model, inner)]
+            saved = [
+                library.extract_state_dict(t, by=by, detach_buffers=True) for t in (model, inner)
+            ]
             for x in torch.randn(2, 5, 3):
                 library.recover_state_dict(model, saved[0])
                 library.recover_state_dict(inner, saved[1])
@@ -200,7 +205,9 @@ def test_every_copy_keeps_ties_annotations_and_wrappers(by, device, wrapper):
         assert device or torch.equal(first, weight)
 
 
-@pytest.mark.parametrize("wrapper", [None, Tagged, Flipped.encode, lambda t: Tagged(Flipped.encode(t))])
+@pytest.mark.parametrize(
+    "wrapper", [None, Tagged, Flipped.encode, lambda t: Tagged(Flipped.encode(t))]
+)
 @pytest.mark.parametrize("by", ["reference", "copy"])
 def test_second_order_maml_equals_torch_func(wrapper, by):
     model = tied(wrapper).double()

@@ -102,7 +102,8 @@ class ModuleGraph:
                     if not parent.children:
                         ready.append(parent)
             remaining[one.module] -= 1
-            if not remaining[one.module] and one.module in self.optimizers:
+            trained = any(p.grad is not None for p in self.modules[one.module].parameters())
+            if trained and not remaining[one.module]:
                 self.optimizers[one.module].step()
                 self.optimizers[one.module].zero_grad()
                 updated.append(one.module)
@@ -160,7 +161,7 @@ def main():
         optimizer.step()
         optimizer.zero_grad()
         if step % 20 == 0:
-            print(f"step {step:2}: loss {loss.item():.4f}, stepped {' -> '.join(order)}")
+            print(f"step {step:2}: loss {loss.item():.4f}, updated {' -> '.join(order)}")
 
     torch.testing.assert_close(modules.state_dict(), plain.state_dict())
     print("The weights match ordinary training.")

@@ -9,6 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 import torch
+from torch.utils import _python_dispatch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 from ._torch import DispatchKey as DispatchKey
@@ -55,7 +56,7 @@ def allow_in_flex_attention(cls: type) -> None:
             op.py_impl(cls)(eager_kernel(op))
 
 
-# The code, by identity, with which torch rebuilds a plain tensor that is being copied or loaded.
+# The code, by identity, in which torch makes a plain tensor for a copy, a load or a lazy module.
 REBUILDING_CODE = frozenset(
     id(fn.__code__)
     for fn in (
@@ -63,12 +64,16 @@ REBUILDING_CODE = frozenset(
         torch._utils._rebuild_tensor,
         torch._utils._rebuild_tensor_v3,
         torch._utils._rebuild_meta_tensor_no_storage,
+        torch.nn.UninitializedParameter.__new__,
+        torch.nn.UninitializedBuffer.__new__,
+        torch.nn.UninitializedParameter.materialize,
     )
 )
 
 
 # ------------------------------------------------------------------------ modes and the compiler
 
+_guards: Any = torch._C._dynamo.guards
 _eval_frame: Any = torch._C._dynamo.eval_frame
 
 # Sets this thread's compiler callback and returns the previous one; None turns the compiler off.
@@ -92,8 +97,14 @@ def never_compiled(*, callees: bool) -> Callable[[_F], _F]:
 def pause_compiler() -> Any:
     """Turns the compiler off in this thread, and returns what `set_compiler_callback` restores."""
     if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break("A subclasskit mode cannot be entered inside a graph.")
+        torch._dynamo.graph_break(msg="A subclasskit mode cannot be entered inside a graph.")
     return set_compiler_callback(None)
+
+
+def guard_against_modes(wanted: bool) -> None:
+    """Whether code that was compiled with no mode fails its guards under one."""
+    foreign = _python_dispatch.is_in_any_mode_without_ignore_compile_internals()
+    _guards.set_is_in_mode_without_ignore_compile_internals(wanted or foreign)
 
 
 def compiler_stance() -> Any:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from types import FrameType, TracebackType
+from types import TracebackType
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from .. import _torch_modes as _torch
@@ -16,6 +15,7 @@ from ..operators import Plan, overloads, plan_of
 from ..rules import RuleTable, arguments_for, name_of, operator_rules
 from .blocks import Block, innermost
 from .recomputing import note_change
+from .type_errors import HiddenTypeError, would_be_swallowed
 from .unpacking import SHOWN, is_hidden, unpacked
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -160,7 +160,7 @@ class Mode(_torch.TorchDispatchMode):
                 observe(op, args, kwargs, out)
             return out
         except TypeError as error:
-            if _evaluating_operator_symbol(sys._getframe().f_back):
+            if would_be_swallowed(sys._getframe().f_back):
                 raise HiddenTypeError(self, op, error) from error
             raise
 
@@ -202,25 +202,6 @@ class Mode(_torch.TorchDispatchMode):
 
 DISPATCH = ("op", "args", "kwargs")
 OBSERVE = (*DISPATCH, "out")
-
-
-class HiddenTypeError(DispatchError):
-    """Takes a `TypeError` to the end of the block, where it is raised as itself.
-
-    torch would swallow it: `a + b` would report unsupported operands, and `a == b` give False.
-    """
-
-    def __init__(self, mode: Mode, op: Any, original: TypeError) -> None:
-        super().__init__(f"{op} under {mode!r} raised {type(original).__name__}: {original}")
-        self.original = original
-
-
-def _evaluating_operator_symbol(frame: FrameType | None) -> bool:
-    if frame is None:
-        return False
-    if frame.f_globals.get("__name__") == "torch._tensor":
-        return frame.f_code.co_name.startswith("__") or frame.f_code.co_name == "wrapped"
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("BINARY_OP", "COMPARE_OP")
 
 
 def _always_has_result(plan: Plan) -> bool:

@@ -58,10 +58,13 @@ class Block:
             record.own.extend(modes)
         self.before = _torch.user_modes()
         _replace(self.before, stack)
+        # In case the user sets another stance inside the block.
+        _torch.guard_against_modes(True)
         _OPEN.blocks.append(self)
 
     def close(self) -> None:
         _OPEN.blocks.pop()
+        _torch.guard_against_modes(bool(_OPEN.blocks))
         _replace(_torch.user_modes(), self.before)
         for record in self.records:
             del record.own[len(record.own) - len(self.modes) :]

@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import Any
 
 from .. import _torch_modes as _torch
+from .recomputing import members
 from .shared import Shared
 
 
@@ -24,9 +25,11 @@ class _EagerUnderModes:
 
     @property
     def stance(self) -> str:
-        under_ours = any(hasattr(mode, "_sk_members") for mode in _torch.user_modes())
-        if under_ours and not _torch.capturing_higher_order_operator():
-            return "force_eager"
+        if members(_torch.user_modes()):
+            if not _torch.capturing_higher_order_operator():
+                return "force_eager"
+            # Else it would be captured anew for each call. The mode undoes this when it runs.
+            _torch.guard_against_modes(False)
         return self.usual.stance
 
     def __getattr__(self, name: str) -> Any:

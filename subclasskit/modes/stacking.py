@@ -10,9 +10,10 @@ from typing import Any, Self, cast
 
 from .. import _torch_modes as _torch
 from ..errors import ArgumentError
-from .base import F, HiddenTypeError, Mode, require_plain_function
+from .base import F, Mode, require_plain_function
 from .blocks import Block, innermost
 from .recomputing import Record, members, open_records
+from .type_errors import HiddenTypeError
 
 
 class _Observers(Mode):

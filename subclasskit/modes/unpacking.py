@@ -40,6 +40,7 @@ def is_hidden(plan: Plan) -> bool:
 def unpacked(mode: Mode, op: Any, args: Args, kwargs: Kwargs) -> Callable[..., Any] | None:
     """What to call in place of showing this call to `mode`, or None if it should be shown."""
     if isinstance(op, _torch.HigherOrderOperator):
+        _torch.guard_against_modes(True)
         if op.name() in _COMPUTING:
             return _under(mode, _torch.eager_kernel(op))
         return functools.partial(_call_with_bodies_under, mode, op)

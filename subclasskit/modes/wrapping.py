@@ -17,7 +17,9 @@ from ..wrappers.shells import as_view_of, can_wrap, inner_of, statics_of, wrap
 from ..wrappers.transparent import has_layer, in_order, raised
 from .base import Mode
 from .stacking import grouped, parts, require_mode, run_under
+from .type_errors import HiddenTypeError, would_be_swallowed
 
+_OURS = "subclasskit."
 _REBUILDING = frozenset({"empty", "empty_strided", "new_empty", "clone", "_conj_physical", "neg"})
 
 
@@ -33,7 +35,7 @@ class _Wrapping(Mode):
         # torch itself detaches a tensor to read its memory or to save it, and expects its class.
         if plan.name == "detach" or (plan.is_view and not can_wrap(args[0])):
             return out
-        # A copy keeps its class; were it wrapped, so would be the field of a copied wrapper.
+        # torch insists on a plain tensor there, and a copied wrapper must not gain a layer.
         if plan.name in _REBUILDING and any(
             id(f.f_code) in _torch.REBUILDING_CODE for f in _frames()
         ):
@@ -95,7 +97,7 @@ class ModeTensor(Wrapper):
     def merge(self, other: ModeTensor) -> dict[str, Any]:
         raise DispatchError(
             f"An operator mixes a ModeTensor under {self.under!r} with one under another mode, "
-            f"{other.under!r}.\nGive both the same mode object, such as one sk.fuse(...) of the two."
+            f"{other.under!r}.\nGive both the same mode object, such as sk.fuse of the two."
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -106,7 +108,13 @@ class ModeTensor(Wrapper):
     def _sk_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:  # type: ignore[override]
         busy = _modes_handling_an_operator()
         modes = [mode for mode in parts(self.under) if id(mode) not in busy]
-        return run_under(grouped(modes), (), op, args, kwargs)
+        try:
+            return run_under(grouped(modes), (), op, args, kwargs)
+        except TypeError as error:
+            theirs = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith(_OURS))
+            if would_be_swallowed(next(theirs, None)):
+                raise HiddenTypeError(self.under, op, error) from error
+            raise
 
 
 def _modes_handling_an_operator() -> set[int]:

@@ -99,6 +99,14 @@ def test_the_users_stance_is_kept():
     assert f.runs_compiled()
 
 
+def test_a_stance_set_inside_the_block_does_not_let_compiled_code_past_the_mode():
+    f = Compiled()
+    assert f.runs_compiled()
+    with scaled_sin(), torch.compiler.set_stance("default"):
+        f.call(X)
+    assert f.runs == 1
+
+
 def helper(x):
     return x.sin() + 1
 

@@ -84,6 +84,14 @@ def test_copies_and_loaded_tensors_keep_their_layers():
             assert twins[0].tolist() == twins[1].tolist() == [1, 1]
 
 
+def test_a_lazy_module_works_and_keeps_plain_parameters():
+    with sk.wrapping(Tagged):
+        layer = nn.LazyLinear(2)
+        out = layer(torch.ones(3))
+    assert type(layer.weight) is nn.Parameter
+    assert_close(out.elem, layer(torch.ones(3)))
+
+
 def test_blocks_nest():
     with sk.wrapping(Tagged, label="outer"):
         first = torch.ones(1)
@@ -233,6 +241,14 @@ class TestModeTensor:
         checkpoint(lambda t: t.sin().exp(), t, use_reentrant=reentrant).sum().backward()
         assert_close(sk.materialize(x.grad), (2 * x.sin()).exp() * x.cos())
         assert aten.cos.default in seen
+
+    def test_a_type_error_is_not_swallowed(self):
+        t = sk.ModeTensor(torch.ones(1), scaled_sin(by=None))
+        with pytest.raises(TypeError, match="NoneType"):
+            t.sin()
+        t = sk.ModeTensor(torch.ones(1), sk.mode(lambda op, args, kwargs: len(op))())
+        with pytest.raises(sk.SubclassError, match="raised TypeError"):
+            t == t  # noqa: B015
 
     def test_copies(self):
         x = torch.randn(2)

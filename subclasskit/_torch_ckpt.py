@@ -8,16 +8,23 @@ from typing import Any
 import torch
 from torch import nn
 
+from ._torch import hooks_of as hooks_of
+from ._torch import set_hooks as set_hooks
+
 # -------------------------------------------------------------------------------- module state
 
 EXTRA_STATE_KEY = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
 
-# The attribute under which `torch.compile(model)` holds the model.
-COMPILED_MODULE = "_orig_mod"
+# The attributes under which `torch.compile` and `checkpoint_wrapper` hold a module.
+MODULE_SHELLS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
 def tensor_table(module: nn.Module, of_parameters: bool) -> dict[str, Any]:
     return module._parameters if of_parameters else module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
 
 
 def is_persistent(module: nn.Module, buffer: str) -> bool:
@@ -56,11 +63,3 @@ swap_payloads = torch._C._swap_tensor_impl
 def use_count(t: torch.Tensor) -> int:
     """How many references C++ holds to the tensor, the Python object's included."""
     return torch._C.TensorBase._use_count(t)
-
-
-def reattach_hooks(t: torch.Tensor) -> None:
-    """After a swap the object still lists its hooks, but autograd no longer calls them."""
-    if t._backward_hooks is not None:
-        t._backward_hooks = t._backward_hooks
-    if t._post_accumulate_grad_hooks is not None:
-        t._post_accumulate_grad_hooks = t._post_accumulate_grad_hooks

@@ -110,9 +110,18 @@ def parsing(path: str) -> Iterator[None]:
         raise ArgumentError(f"{path}: {error}") from error
     except torch.OutOfMemoryError:
         raise
-    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
+    except (
+        LookupError,
+        TypeError,
+        ValueError,
+        AttributeError,
+        OverflowError,
+        RuntimeError,
+    ) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
-        raise ArgumentError(f"{path} is damaged: {cause:.300}.\nSave it again.") from error
+        raise ArgumentError(
+            f"{path} cannot be read: {cause:.300}.\nIf it is damaged, save it again."
+        ) from error
 
 
 def expect(value: Any, kind: type, what: str) -> Any:

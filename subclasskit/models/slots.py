@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import NamedTuple
 
@@ -40,11 +41,20 @@ class Entry(NamedTuple):
     is_parameter: bool
 
 
+def every_module(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Each module with the prefix of its names, the same whether or not it is compiled."""
+    yield prefix, model
+    for key, child in _torch.child_table(model).items():
+        if child is not None:
+            yield from every_module(
+                child, prefix if key in _torch.MODULE_SHELLS else f"{prefix}{key}."
+            )
+
+
 def every_slot(model: nn.Module) -> dict[str, Slot]:
     """The slots that hold a tensor, by name. A module that is used twice gives each two names."""
     found = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        prefix = f"{path}." if path else ""
+    for prefix, module in every_module(model):
         for key, tensor in _torch.tensor_table(module, True).items():
             if tensor is not None:
                 found[prefix + key] = Slot(module, key, True, True)
@@ -68,8 +78,8 @@ def every_tensor(slots: dict[str, Slot]) -> list[Entry]:
 def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     """The modules that define `get_extra_state`, by the key that it has in a `state_dict`."""
     return {
-        f"{path}.{_torch.EXTRA_STATE_KEY}" if path else _torch.EXTRA_STATE_KEY: module
-        for path, module in model.named_modules()
+        prefix + _torch.EXTRA_STATE_KEY: module
+        for prefix, module in every_module(model)
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
 
@@ -82,7 +92,7 @@ def find_moved(model: nn.Module, name: str) -> Slot | None:
     *path, key = name.split(".")
     module: object = model
     for step in path:
-        module = getattr(module, step, module if step == _torch.COMPILED_MODULE else None)
+        module = getattr(module, step, None)
     if not isinstance(module, nn.Module):
         return None
     if parametrize.is_parametrized(module, key):

@@ -21,7 +21,7 @@ DTYPES = {
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _HEADER_KEY = "subclasskit"
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
 
 # Where a tensor lies in memory that others use too: the first of them, its distance in bytes
 # from that one, and its strides.
@@ -203,11 +203,11 @@ class TensorFile:
             # Bytes that hold a group and are no tensor of the model count on neither side.
             blocks = set(self.header["blocks"])
             named = [key for key in self._bases if key not in blocks]
-            self.places = places({key: self.take(key, _CPU) for key in [*named, *self._views]})
+            self.places = places({key: self.take(key, CPU) for key in [*named, *self._views]})
 
     def peek(self, key: str) -> torch.Tensor:
         """A tensor to copy from. It changes, or faults, if the file is later overwritten."""
-        return self.take(key, _CPU) if key in self._views else self._mapped[key]
+        return self.take(key, CPU) if key in self._views else self._mapped[key]
 
     def take(self, key: str, device: torch.device) -> torch.Tensor:
         """A tensor to keep, with the strides and the shared memory that it was saved with."""

@@ -101,7 +101,8 @@ def test_follows_a_parameter_that_was_renamed(model, step, moved):
 
 def test_sees_through_a_compiled_module(model):
     compiled = torch.compile(model, backend="eager")
-    assert sk.manifest(model).diff(compiled) == sk.manifest(compiled).diff(model) == []
+    assert sk.manifest(compiled) == sk.manifest(model)
+    assert sk.manifest(model).diff(compiled) == []
 
 
 def test_what_has_no_parameter_is_returned(model):

@@ -1,0 +1,196 @@
+"""Loading a checkpoint. Values are written last; each step before that can be undone."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import json
+import warnings
+from collections.abc import Iterable
+from contextlib import ExitStack
+
+import torch
+from torch import nn
+
+from .. import _torch_ckpt as _torch
+from ..errors import ArgumentError
+from ..parameters.state import Annotations, annotations_of, apply_annotations
+from ..wrappers import is_wrapper
+from . import exposures, files, snapshots
+from .contents import Reader, Writer, bare_class, declared_extra_state
+from .manifests import annotate_undoably
+from .matching import Match, check_shape, listed, match_entries
+from .preserving import preserve
+from .slots import Slot, every_slot, with_extra_state
+from .swapping import become
+from .tensorfiles import CPU, TensorFile, places, unused_key
+
+
+@dataclasses.dataclass(slots=True)
+class _Step:
+    match: Match
+    # The model's plain tensors by their keys in the file, if they can simply be written to.
+    targets: dict[str, torch.Tensor] | None
+    # Otherwise what takes the place of the model's tensor.
+    built: torch.Tensor | None = None
+    annotations: Annotations | None = None
+
+
+def restore(model: nn.Module, file: TensorFile, path: str, device: torch.device) -> None:
+    with ExitStack() as undo:
+        with files.parsing(path):
+            # Exposing changes the model's names, so it alone comes before the checks.
+            created = exposures.repeat(model, file, device, undo)
+            slots, stateful = every_slot(model), with_extra_state(model)
+            matches = match_entries(file, slots, stateful)
+            steps = _plan(matches, file, device)
+            reader, nodes = Reader(lambda key: file.take(key, CPU)), file.header["extra_state"]
+            extra_state = [
+                (module, reader.value(nodes[name], name, declared_extra_state(module)))
+                for name, module in stateful.items()
+            ]
+        untied = [m for m in matches if not m.keeps_identity and not m.old.is_meta]
+        _warn_of_new(created + [match.name for match in untied if match.requires_grad])
+
+        for step in steps:
+            if step.built is None:
+                _set_requires_grad(step.match, undo)
+            if step.built is not None or len(step.match.slots) > 1:
+                _place(step, undo)
+        annotated = [step for step in steps if step.annotations]
+        for step in annotated:
+            _annotate(step, slots, undo)
+
+        hooks = [(m, hook) for m in [*model.modules()][::-1] for hook in _torch.load_post_hooks(m)]
+        # Copying cannot fail, so the old values are kept only if the model's own code follows.
+        _copy(steps, file, undo if extra_state or hooks else None)
+        for module, state in extra_state:
+            undo.callback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+            module.set_extra_state(state)
+        for module, hook in hooks:
+            hook(module, _torch.no_incompatible_keys())
+        if annotated:
+            preserve(model)
+        undo.pop_all()
+
+
+def _plan(matches: list[Match], file: TensorFile, device: torch.device) -> list[_Step]:
+    steps = [_Step(match, _targets(match, file)) for match in matches]
+    for step in steps:
+        if "annotations" in step.match.record:
+            reader = _reader(file, step.match, device)
+            step.annotations = reader.annotations(step.match.record["annotations"], step.match.name)
+    _match_sharing(steps, file)
+    for step in steps:
+        if step.targets is None:
+            step.built = _build(step.match, _reader(file, step.match, device))
+    return steps
+
+
+def _reader(file: TensorFile, match: Match, device: torch.device) -> Reader:
+    return Reader(lambda key: file.take(key, device if match.old.is_meta else match.old.device))
+
+
+def _targets(match: Match, file: TensorFile) -> dict[str, torch.Tensor] | None:
+    """The tensors to copy into, if the model's tensor differs from the file's only in values."""
+    old, payload = match.old, match.payload
+    if not match.keeps_identity or old.is_meta:
+        return None
+    targets: dict[str, torch.Tensor] = {}
+    if "tensor" in payload:
+        if bare_class(old) is not torch.Tensor or old.layout is not torch.strided:
+            return None
+        targets[payload["tensor"]] = old
+    elif is_wrapper(old):
+
+        def store(tensor: torch.Tensor, where: str) -> str:
+            key = unused_key(where, targets)
+            targets[key] = tensor
+            return key
+
+        try:
+            if json.dumps(Writer(store).payload(old, match.name)) != json.dumps(payload):
+                return None
+        except ArgumentError:
+            return None
+    else:
+        return None
+    for key, target in targets.items():
+        source = file.peek(key)
+        if source.shape != target.shape or source.dtype is not target.dtype:
+            return None
+        if target.is_inference() or (not target.is_contiguous() and 0 in target.stride()):
+            return None
+    return targets
+
+
+def _match_sharing(steps: list[_Step], file: TensorFile) -> None:
+    """Rules out copying into tensors that share memory in another way than the file's do."""
+    while True:
+        owners = {key: step for step in steps for key in step.targets or ()}
+        ours = places({k: t for step in steps for k, t in (step.targets or {}).items()})
+        theirs = file.places
+        differing = [k for k in (*ours, *theirs) if k in owners and ours.get(k) != theirs.get(k)]
+        if not differing:
+            return
+        for key in differing:
+            owners[key].targets = None
+
+
+def _build(match: Match, reader: Reader) -> torch.Tensor:
+    built = reader.payload(match.payload, match.name)
+    check_shape(match.name, built, match.old)
+    if match.is_parameter:
+        return nn.Parameter(built, match.requires_grad)
+    return built.requires_grad_(match.requires_grad)
+
+
+def _warn_of_new(names: list[str]) -> None:
+    if names:
+        warnings.warn(
+            f"sk.load makes new parameters for {listed(names)}, which the file has untied or "
+            "exposed. An optimizer that exists already lacks them, so create it after loading.",
+            stacklevel=4,
+        )
+
+
+def _place(step: _Step, undo: ExitStack) -> None:
+    match, tensor = step.match, step.match.old
+    if step.built is not None:
+        if match.keeps_identity and match.is_parameter:
+            tensor = become(match.old, step.built, match.name, undo)
+        else:
+            tensor = step.built
+            apply_annotations(tensor, annotations_of(match.old))
+    for slot in match.slots:
+        if slot.get() is not tensor:
+            slot.put(tensor, undo)
+
+
+def _set_requires_grad(match: Match, undo: ExitStack) -> None:
+    if match.old.requires_grad != match.requires_grad and match.old.is_leaf:
+        match.old.requires_grad = match.requires_grad
+        undo.callback(setattr, match.old, "requires_grad", not match.requires_grad)
+
+
+def _annotate(step: _Step, slots: dict[str, Slot], undo: ExitStack) -> None:
+    def find(name: str) -> torch.Tensor:
+        if name not in slots:
+            raise ArgumentError(
+                f"An annotation of {step.match.name} refers to {name}, which the model lacks.\n"
+                "Build the model as it was when it was saved."
+            )
+        return slots[name].get()
+
+    found = snapshots.resolved(step.annotations or {}, find)
+    annotate_undoably(step.match.slots[0].get(), found, step.match.name, undo)
+
+
+def _copy(steps: Iterable[_Step], file: TensorFile, undo: ExitStack | None) -> None:
+    for step in steps:
+        for key, target in (step.targets or {}).items():
+            if undo is not None:
+                undo.callback(target.copy_, target.detach().to("cpu", copy=True))
+            target.copy_(file.peek(key))
+        if step.targets and "wrapper" in step.match.payload:
+            torch.autograd.graph.increment_version(step.match.old)

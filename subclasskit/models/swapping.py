@@ -1,0 +1,73 @@
+"""Giving a parameter other data, of any class, while it stays the same object."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from .. import _torch_ckpt as _torch
+from ..errors import ArgumentError, SubclassError
+from ..parameters.state import (
+    annotations_of,
+    apply_annotations,
+    loose_attributes,
+    set_class,
+    snapshot,
+)
+from ..wrappers import is_wrapper, take_apart
+from ..wrappers.gradients import ENCODING_HOOK
+
+
+def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: ExitStack) -> torch.Tensor:
+    """Gives `old` the data and tensor class of `new`. Its annotations, attributes and hooks stay.
+
+    Returns `old`, or `new` where `old` is on the meta device and something else holds it.
+    """
+    held, attributes = annotations_of(old), loose_attributes(old)
+    fields = take_apart(old).values if is_wrapper(old) else {}
+    # A graph that has been run backward still holds each of its leaves once, which does no harm.
+    if _torch.use_count(old) <= 1 + old.requires_grad:
+        _swap(old, new, undo)
+        new = old
+    elif not old.is_meta:
+        raise ArgumentError(
+            f"{name} has to change its class, dtype or memory, but a view, an autograd graph or "
+            "DistributedDataParallel holds it.\nLoad before those are made, or delete them first."
+        )
+    try:
+        apply_annotations(new, held)
+    except SubclassError as error:
+        raise ArgumentError(f"{name} cannot keep its annotations. {error}") from error
+    for key in attributes.keys() - fields.keys():
+        vars(new).setdefault(key, attributes[key])
+    return new
+
+
+def _swap(old: torch.Tensor, new: torch.Tensor, undo: ExitStack) -> None:
+    """`torch.utils.swap_tensors` would drop the hooks, and refuses the weights of an LSTM."""
+    on_gradient, after_accumulation = _torch.hooks_of(old)
+    undo.callback(_torch.set_hooks, old, on_gradient, after_accumulation)
+    undo.callback(snapshot(old))
+    _torch.swap_payloads(old, new)
+    undo.callback(_torch.swap_payloads, old, new)
+    set_class(old, type(new))
+    vars(old).clear()
+    vars(old).update(vars(new))
+
+    # The user's hooks stay, in the dict that their handles know; the wrapper's own is exchanged.
+    fresh = _torch.hooks_of(new)[0]
+    if on_gradient is None:
+        on_gradient = fresh
+        undo.callback((fresh or {}).clear)
+    else:
+        undo.callback(_refill, on_gradient, dict(on_gradient))
+        users = {key: hook for key, hook in on_gradient.items() if key != ENCODING_HOOK}
+        _refill(on_gradient, {**(fresh or {}), **users})
+    _torch.set_hooks(old, on_gradient, after_accumulation)
+
+
+def _refill(hooks: dict[int, Any], contents: dict[int, Any]) -> None:
+    hooks.clear()
+    hooks.update(contents)

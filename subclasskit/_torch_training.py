@@ -26,6 +26,15 @@ def write_count(tensor: torch.Tensor) -> int:
     return tensor._version
 
 
+def sharing_a_write_count(tensors: list[torch.Tensor]) -> set[int]:
+    """The ids of those that autograd counts writes to together, such as slices of one tensor."""
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    before = [tensor._version for tensor in counted]
+    with torch.autograd._unsafe_preserve_version_counter(counted):
+        torch.autograd.graph.increment_version(counted)
+        return {id(t) for t, old in zip(counted, before, strict=True) if t._version > old + 1}
+
+
 def detach_in_place(tensor: torch.Tensor) -> None:
     """`detach_()` for views too. Graphs that saved the view keep it as it was."""
     if tensor._is_view():

@@ -25,7 +25,7 @@ class Copier:
             self.device = None if device is None else torch.device(device)
         except (RuntimeError, TypeError) as error:
             raise ArgumentError(f"{caller}: device={device!r} is no device.\n{error}") from error
-        self.by = _ALIASES.get(by, by)
+        self.by, self.caller = _ALIASES.get(by, by), caller
         # The original is held too, so that its id is not reused.
         self._made: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -45,6 +45,11 @@ class Copier:
         return self._made[id(tensor)][1]
 
     def _copy(self, tensor: torch.Tensor, by: str) -> torch.Tensor:
+        if nn.parameter.is_lazy(tensor) and (by != "reference" or self.device is not None):
+            raise ArgumentError(
+                f"{self.caller}: a lazy parameter or buffer has no value to copy yet.\n"
+                "Run the model once first."
+            )
         new = tensor if by == "reference" else tensor.clone()
         if self.device is not None:
             new = new.to(self.device)

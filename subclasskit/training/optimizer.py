@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -13,7 +14,7 @@ from .. import _torch_training as _torch
 from ..errors import ArgumentError, SubclassError
 from .factories import Factory, build, places_in
 from .footprints import Footprints
-from .graphs import survey
+from .graphs import Survey, survey
 from .joint import JointOptimizer, parameters_of
 from .stepping import EarlySteps, Entry
 from .surroundings import Surroundings, reduced_by
@@ -89,17 +90,9 @@ class ModuleOptimizer(JointOptimizer):
         if any(e.param.requires_grad for k, e in entries.items() if k not in graph.accumulators):
             self._refuse_replaced(entries)
 
-        # Whatever cannot be updated early is left to an ordinary step at the end. Under DDP that
-        # is everything: it reduces whole buckets, and hands them back when backward ends.
+        # Under DDP nothing is early: it reduces whole buckets, and returns them as backward ends.
         ddps = self._surroundings.ddps_over(entries)
-        late = entries.keys() if ddps or self._has_step_hooks() else memory.shared()
-        early = [
-            entry
-            for key, entry in entries.items()
-            if key in graph.accumulators
-            and key not in late
-            and not _torch.is_fsdp1_parameter(entry.param)
-        ]
+        early = [] if ddps or self._has_step_hooks() else _independent(entries, graph, memory)
         steps = EarlySteps(entries, self.clip_value)
         progress = ""
         try:
@@ -152,7 +145,7 @@ class ModuleOptimizer(JointOptimizer):
         entries = {}
         for part in self._parts:
             for index, group in enumerate(part.param_groups):
-                for param in group["params"]:
+                for param in itertools.filterfalse(nn.parameter.is_lazy, group["params"]):
                     place = places.get(id(param))
                     name = place.name if place else f"a parameter of shape {tuple(param.shape)}"
                     module = (place.modules[0] or "the model itself") if place else name
@@ -178,6 +171,19 @@ class ModuleOptimizer(JointOptimizer):
         hooks = _torch.optimizer_hooks
         inner = (hooks(part, "step_pre") + hooks(part, "step_post") for part in self._parts)
         return bool(hooks(self, "step_pre")) or any(inner)
+
+
+def _independent(entries: Mapping[int, Entry], graph: Survey, memory: Footprints) -> list[Entry]:
+    """The parameters that can be updated during backward. The rest get an ordinary step after."""
+    params = [entry.param for entry in entries.values()]
+    linked = memory.shared() | _torch.sharing_a_write_count(params)
+    return [
+        entry
+        for key, entry in entries.items()
+        if key in graph.accumulators
+        and key not in linked
+        and not _torch.is_fsdp1_parameter(entry.param)
+    ]
 
 
 def _modules(entries: list[Entry]) -> str:

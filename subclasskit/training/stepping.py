@@ -45,6 +45,7 @@ class EarlySteps:
         self.entries, self.clip_value = entries, clip_value
         self.updated: dict[int, Entry] = {}
         self._updated_memory = Footprints()
+        self._watching = False
         self._backward_id: int | None = None
         # Each device runs its part of backward on a thread of its own.
         self._lock = threading.RLock()
@@ -84,6 +85,7 @@ class EarlySteps:
             self._backward_id = _torch.current_backward_id()
 
     def _watch(self, node: Node, hooks: contextlib.ExitStack) -> None:
+        self._watching = True
         # If the node raises, the engine restores the thread's mode stack itself.
         active = contextlib.ExitStack()
 
@@ -115,7 +117,8 @@ class EarlySteps:
             _step_only(optimizer, [entry for entry in entries if entry.optimizer is optimizer])
         for param in params:
             param.grad = None
-            self._updated_memory.add(param)
+            if self._watching:
+                self._updated_memory.add(param)
         # A fused optimizer leaves the version alone, and autograd would then not notice that an
         # older graph has saved these weights.
         torch.autograd.graph.increment_version(params)
@@ -139,7 +142,8 @@ def _step_only(optimizer: Optimizer, entries: list[Entry]) -> None:
         if "param_names" in group:
             names = dict(zip(map(id, groups[index]["params"]), group["param_names"], strict=True))
             group["param_names"] = [names[id(param)] for param in group["params"]]
-    holders: list[dict[str, Any]] = [*narrowed.values(), vars(optimizer)]
+    is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+    holders: list[dict[str, Any]] = [] if is_torchs else [*narrowed.values(), vars(optimizer)]
     before = [_numbers(holder) for holder in holders]
     optimizer.param_groups = list(narrowed.values())
     try:

@@ -136,6 +136,10 @@ class Marked(nn.Parameter):
     mark: int = 0
 
 
+def block_diagonal(dense):
+    return sk.BlockDiagonal(torch.stack([dense[:2, :2], dense[2:, 2:]]))
+
+
 @sk.tensor
 class Ruled(Int8):
     pass
@@ -150,7 +154,7 @@ def _(input, weight, bias=None):
 
 
 @pytest.mark.parametrize(
-    "wrapper", [Tagged, Int8.encode, Ruled.encode, lambda t: Tagged(Flipped.encode(t))]
+    "wrapper", [Tagged, block_diagonal, Ruled.encode, lambda t: Tagged(Flipped.encode(t))]
 )
 @pytest.mark.parametrize(
     "wiring", [reused, checkpointed, checkpointed_with_unused_output, detached]
@@ -181,6 +185,22 @@ def test_parameters_on_the_same_memory():
     for m in (model, twin):
         m.c.weight.data = m.a.weight.data
     train_both(model, twin, sgd)
+
+
+def test_parameters_cut_from_one_tensor():
+    model, twin = pair()
+    for m in (model, twin):
+        m.a.weight, m.b.weight = map(nn.Parameter, torch.stack([m.a.weight, m.b.weight]).detach())
+    train_both(model, twin, sgd)
+
+
+def test_lazy_modules_used_and_unused():
+    model = Net(lambda m, x: m.b(m.a(x)))
+    model.a, model.c = nn.LazyLinear(4), nn.LazyLinear(4)
+    optimizer = sk.ModuleOptimizer(model, sgd)
+    assert not optimizer.state
+    optimizer.backward(loss_of(model))
+    assert model.a.weight in optimizer.state and len(optimizer.state) == 4
 
 
 def test_sparse_gradients():

@@ -384,6 +384,7 @@ def test_an_optimizer_state_that_does_not_fit_changes_nothing(torchopt):
     [
         (lambda m: sk.module_clone(m, by="shallow"), "by='shallow'"),
         (lambda m: sk.extract_state_dict(m, device="abacus"), "device='abacus'"),
+        (lambda m: sk.module_clone(nn.LazyLinear(2), by="copy"), "Run the model once"),
         (lambda m: sk.extract_state_dict("model"), "`target` is a str"),
         (lambda m: sk.stop_gradient(m.parameters), "`target` is a method"),
         (lambda m: sk.extract_module_containers([m]), "`module` is a list"),

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import _torch_annot as _torch
 from .. import registry
-from . import copying, flattening, foreign
+from . import copying, foreign, tracing
 from .combining import Parts, is_registered, parts_of
 from .constructing import construct, is_accelerate, new_parameter
 from .state import (
@@ -81,7 +81,7 @@ class AnnotatedParameter(nn.Parameter):
         body = {name: vars(AnnotatedParameter)[name] for name in names}
         body["__new__"] = _generated_new
         if parts.host is not None:
-            body = foreign.overrides(parts.host) | flattening.overrides(parts) | body
+            body = foreign.overrides(parts.host) | tracing.overrides(parts) | body
             body |= _host_overrides(parts)
         return body
 

@@ -152,7 +152,7 @@ def _metaclass(of_bases: frozenset[type]) -> type:
     return metaclass
 
 
-def _definitions(cls: type) -> dict[str, type]:
+def definitions(cls: type) -> dict[str, type]:
     """Each name that `cls` adds to a parameter, with the class in its MRO that defines it."""
     found = {}
     field_names = {field.name for field in fields_of(cls)}
@@ -168,7 +168,7 @@ def _definitions(cls: type) -> dict[str, type]:
 def _refuse_shared_names(bases: tuple[type, ...]) -> None:
     seen: dict[str, list[tuple[type, type]]] = {}
     for cls in bases:
-        for name, owner in _definitions(cls).items():
+        for name, owner in definitions(cls).items():
             for other, other_owner in seen.setdefault(name, []):
                 if not (issubclass(owner, other_owner) or issubclass(other_owner, owner)):
                     raise name_clash(other, cls, name)

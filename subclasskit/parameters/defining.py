@@ -45,7 +45,7 @@ def parameter(cls: Any = None, /, *, name: str | None = None) -> Any:
         )
     _check_definition(cls)
     declared = fields.declared(cls)
-    _set_class_defaults(cls)
+    _set_class_defaults(cls, declared)
     annotation = _with_base(cls)
     annotation._sk_fields = tuple(dataclasses.replace(field, kw_only=True) for field in declared)
     add_annotation(annotation, name, registered=False)
@@ -110,19 +110,21 @@ def _refuse_slots(cls: type) -> None:
         )
 
 
-def _set_class_defaults(cls: type) -> None:
+def _set_class_defaults(cls: type, declared: tuple[fields.Field, ...]) -> None:
     """Replaces each `dataclasses.field(...)` by its default, as a dataclass does."""
+    defaults = {field.name: field.default for field in declared}
     for name, value in list(vars(cls).items()):
-        if not isinstance(value, dataclasses.Field):
-            continue
-        if name not in inspect.get_annotations(cls):
+        if name in inspect.get_annotations(cls) and name in defaults:
+            # Dynamo would take a function on the class for a method, whatever the instance holds.
+            if defaults[name] is dataclasses.MISSING or inspect.isfunction(defaults[name]):
+                delattr(cls, name)
+            else:
+                setattr(cls, name, defaults[name])
+        elif isinstance(value, dataclasses.Field) or name in defaults:
             raise DefinitionError(
-                f"The field {cls.__name__}.{name} has no type.\nWrite `{name}: type = ...`."
+                f"The field {cls.__name__}.{name} has no type here, so it would be ignored.\n"
+                f"Write `{name}: type = ...`."
             )
-        if value.default is dataclasses.MISSING:
-            delattr(cls, name)
-        else:
-            setattr(cls, name, value.default)
 
 
 def _with_base(cls: type) -> Any:

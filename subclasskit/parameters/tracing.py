@@ -1,13 +1,15 @@
-"""The flatten protocol of an annotated wrapper, through which tracers rebuild it."""
+"""What compile and export need of an annotated wrapper: its flatten protocol, and its methods."""
 
 from __future__ import annotations
 
 import copy
+import functools
+import inspect
 from typing import Any
 
 import torch
 
-from .combining import Parts
+from .combining import Parts, definitions
 from .state import Annotations, add_classes, annotations_of
 
 
@@ -59,6 +61,34 @@ def _inner(context: Any) -> Any:
     return context.inner if isinstance(context, _Context) else context
 
 
+class _Inlined:
+    """An annotation's method, in a form that dynamo traces into.
+
+    Dynamo puts a wrapper's bound method in the graph whole. It could then return only tensors,
+    and nothing would guard the fields that it reads.
+    """
+
+    def __init__(self, owner: type, name: str) -> None:
+        self.owner, self.name = owner, name
+
+    def __get__(self, instance: Any, cls: Any = None) -> Any:
+        method = getattr(self.owner, self.name)
+        return method if instance is None else functools.partial(method, instance)
+
+
+def _inlined_methods(parts: Parts) -> dict[str, _Inlined]:
+    owners: dict[str, type] = {}
+    for cls in parts.annotations:
+        for name, owner in definitions(cls).items():
+            if issubclass(owner, owners.get(name, object)):
+                owners[name] = owner
+    return {
+        name: _Inlined(owner, name)
+        for name, owner in owners.items()
+        if inspect.isfunction(vars(owner).get(name)) and not hasattr(parts.host, name)
+    }
+
+
 def overrides(parts: Parts) -> dict[str, Any]:
     host = parts.host
     if not hasattr(host, "__tensor_flatten__"):
@@ -79,6 +109,7 @@ def overrides(parts: Parts) -> dict[str, Any]:
     body: dict[str, Any] = {
         "__tensor_flatten__": flatten,
         "__tensor_unflatten__": staticmethod(unflatten),
+        **_inlined_methods(parts),
     }
     if hasattr(host, "__metadata_guard__"):
         guard = host.__metadata_guard__

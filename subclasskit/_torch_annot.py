@@ -15,8 +15,9 @@ from torch.nn.utils import _named_member_accessor
 subclass_functions_off = torch._C.DisableTorchFunctionSubclass
 disabled_torch_function = torch._C._disabled_torch_function_impl
 
-# What torch itself leaves in a tensor's `__dict__`, by prefix.
-TORCH_BOOKKEEPING = ("_is_param", "_sym_sizes_capsule", "_sym_strides_capsule", "_dynamo_")
+PARAMETER_FLAG = "_is_param"
+# What torch and transformers leave in a tensor's `__dict__` about that one object, by prefix.
+BOOKKEEPING = (PARAMETER_FLAG, "_sym_sizes_", "_sym_strides_", "_dynamo_", "_is_hf_initialized")
 
 # Their dispatch takes subclasses as they are, and DTensor's is much slower once it is overridden.
 _TAKE_SUBCLASSES = {

@@ -10,7 +10,7 @@ from torch import nn
 
 from .. import _torch_annot as _torch
 from .. import registry
-from . import copying, foreign, tracing
+from . import copying, foreign, registered, tracing
 from .combining import Parts, is_registered, parts_of
 from .constructing import construct, is_accelerate, new_parameter
 from .state import (
@@ -23,9 +23,6 @@ from .state import (
     set_requires_grad,
 )
 
-# The registered class whose `__init__` has yet to run on an instance of a generated class.
-_PENDING_INIT = "_sk_pending_init"
-
 
 class AnnotatedParameter(nn.Parameter):
     """Takes the place of `nn.Parameter` among the bases of an annotation."""
@@ -37,18 +34,15 @@ class AnnotatedParameter(nn.Parameter):
         out = new_parameter(cls.__name__, data, requires_grad)
         has_init = cls.__init__ is not AnnotatedParameter.__init__
         apply_annotations(out, {cls: {} if has_init else fields})
-        if type(out) is not cls:
-            vars(out)[_PENDING_INIT] = cls
         return out
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        # Python calls this after `nn.Parameter(annotated)` too, so `__new__` does the work.
-        pending = vars(self).pop(_PENDING_INIT, None)
-        if pending is not None:
-            pending.__init__(self, *args, **kwargs)
+        """Python calls this after `nn.Parameter(annotated)` too, so `__new__` does the work."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, _keeping_annotations(self, name, value))
+        if name == _torch.PARAMETER_FLAG and _torch.is_parameter_constructor(_torch.caller_frame()):
+            registered.skip_next_init(self)
 
     def detach(self) -> torch.Tensor:
         # `state_dict` needs a plain tensor from this, and `nn.Parameter` the same class.
@@ -83,7 +77,9 @@ class AnnotatedParameter(nn.Parameter):
         if parts.host is not None:
             body = foreign.overrides(parts.host) | tracing.overrides(parts) | body
             body |= _host_overrides(parts)
-        return body
+        # A class of ours lists in `_sk_keeps` the methods in which it handles annotations itself.
+        kept = getattr(parts.host, "_sk_keeps", ())
+        return {name: member for name, member in body.items() if name not in kept}
 
 
 def _keeping_annotations(t: torch.Tensor, name: str, value: Any) -> Any:

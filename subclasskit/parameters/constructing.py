@@ -72,7 +72,11 @@ def construct(
         if any(field.name in unset for field in required):
             # It passed no fields. A preserved module puts the whole annotation back.
             return nn.Parameter(out, out.requires_grad)
-        apply_annotations(out, {a: _share(a, given) for a in parts.annotations})
+        values = {annotation: _share(annotation, given) for annotation in parts.annotations}
+        for annotation in filter(is_registered, () if given else parts.annotations):
+            values[annotation] = _registered_attributes(out, annotation, {})
+            unset = unset.union(values[annotation])
+        apply_annotations(out, values)
         vars(out).update(given)
     else:
         annotate_in_place(out, cls, given)

@@ -15,7 +15,9 @@ from .. import fields, registry
 from ..errors import ArgumentError, DefinitionError
 from .base import AnnotatedParameter
 from .combining import add_annotation, describe, is_registered
+from .registered import adopt
 from .state import has_dispatch
+from .tracing import make_methods_exportable
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -46,6 +48,7 @@ def parameter(cls: Any = None, /, *, name: str | None = None) -> Any:
     _check_definition(cls)
     declared = fields.declared(cls)
     _set_class_defaults(cls, declared)
+    make_methods_exportable(cls)
     annotation = _with_base(cls)
     annotation._sk_fields = tuple(dataclasses.replace(field, kw_only=True) for field in declared)
     add_annotation(annotation, name, registered=False)
@@ -70,10 +73,15 @@ def register(cls: _Class, *, name: str | None = None) -> _Class:
             "It takes annotations without being registered."
         )
     _refuse_slots(cls)
-    registered = registry.kind_of(cls) is None or is_registered(cls)
+    if hasattr(cls, "_sk_fields"):
+        raise ArgumentError(
+            f"{cls.__name__} is or derives from a class defined with @sk.parameter.\n"
+            "Use that decorator for it."
+        )
     # First, so that a name that is taken leaves the class as it was.
-    registry.add(cls, "annotation", name)
-    add_annotation(_with_base(cls), name, registered=registered)
+    add_annotation(cls, name, registered=True)
+    _with_base(cls)
+    adopt(cls)
     return cls
 
 

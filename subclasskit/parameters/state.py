@@ -26,7 +26,7 @@ HOST_KEYS = "_sk_host_keys"
 
 def is_bookkeeping(key: str) -> bool:
     # accelerate writes "requires_grad" into the `__dict__` of a parameter that it replaces.
-    return key.startswith(("_sk_", "__", *_torch.TORCH_BOOKKEEPING)) or key == "requires_grad"
+    return key.startswith(("_sk_", "__", *_torch.BOOKKEEPING)) or key == "requires_grad"
 
 
 def require_tensor(t: object, caller: str, argument: str) -> None:
@@ -82,6 +82,9 @@ def bare(t: torch.Tensor) -> torch.Tensor:
     host = parts.host
     if host is None:
         return torch.Tensor.detach(t)
+    if hasattr(host, "_sk_bare"):
+        # A class of ours whose `detach` has to give a plain value.
+        return host._sk_bare(t)
     if has_dispatch(host):
         out = host.detach(t)
         if out is t or not isinstance(out, host):

@@ -1,10 +1,12 @@
-"""What compile and export need of an annotated wrapper: its flatten protocol, and its methods."""
+"""What compile and export need of an annotated parameter: a flatten protocol, and its methods."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import inspect
+import types
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -62,7 +64,7 @@ def _inner(context: Any) -> Any:
 
 
 class _Inlined:
-    """An annotation's method, in a form that dynamo traces into.
+    """An annotation's method on a wrapper, in a form that dynamo traces into.
 
     Dynamo puts a wrapper's bound method in the graph whole. It could then return only tensors,
     and nothing would guard the fields that it reads.
@@ -76,6 +78,31 @@ class _Inlined:
         return method if instance is None else functools.partial(method, instance)
 
 
+class _Method(property):
+    """An annotation's method on a plain parameter. It is an ordinary bound method in eager code.
+
+    Strict export forgets the class of a parameter and refuses its bound methods. Compile knows
+    the class, and traces the getter of a property.
+    """
+
+    def __init__(self, method: Callable[..., Any]) -> None:
+        super().__init__(lambda instance: functools.partial(method, instance))
+        self.method = method
+
+    def __get__(self, instance: Any, cls: Any = None) -> Any:
+        if instance is None:
+            return self.method
+        bind = functools.partial if torch.compiler.is_exporting() else types.MethodType
+        return bind(self.method, instance)
+
+
+def make_methods_exportable(cls: type) -> None:
+    for name, member in list(vars(cls).items()):
+        is_new = not name.startswith("__") and not hasattr(torch.Tensor, name)
+        if is_new and inspect.isfunction(member):
+            setattr(cls, name, _Method(member))
+
+
 def _inlined_methods(parts: Parts) -> dict[str, _Inlined]:
     owners: dict[str, type] = {}
     for cls in parts.annotations:
@@ -85,7 +112,8 @@ def _inlined_methods(parts: Parts) -> dict[str, _Inlined]:
     return {
         name: _Inlined(owner, name)
         for name, owner in owners.items()
-        if inspect.isfunction(vars(owner).get(name)) and not hasattr(parts.host, name)
+        if isinstance(vars(owner).get(name), types.FunctionType | _Method)
+        and not hasattr(parts.host, name)
     }
 
 

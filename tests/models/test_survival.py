@@ -38,7 +38,7 @@ class Prepare:
         if not annotates:
             self.read = lambda weight: 1
         elif column == "Registered":
-            self.read = lambda weight: weight.output_dim + weight.gain_of_loader()
+            self.read = lambda weight: weight.output_dim + len(weight.kind)
         else:
             self.read = lambda weight: weight.shard_dim + weight.shard(0, 2).sum() * weight.gain()
 

@@ -33,7 +33,7 @@ class Loaded(nn.Parameter):
 
     def __init__(self, data, output_dim=0, requires_grad=True):
         self._output_dim = output_dim
-        self.rows = data.shape[output_dim]
+        self.kind = "row" if output_dim else "column"
 
     @property
     def output_dim(self):

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import nn
 
 from .. import _torch_annot as _torch
-from ..parameters.combining import class_for, parts_of
+from .. import registry
 from ..parameters.state import (
     HOST_KEYS,
     STRIPPED,
@@ -60,8 +59,8 @@ class Slots(dict[str, Any]):
         # The annotations of a name that is gone for now, or that holds something unable to take
         # them: None, or a computed tensor.
         self.waiting: dict[str, Annotations] = {}
-        # For each `functional_call` under way, what it displaced and how to unmark what it lent.
-        self.loans: dict[str, list[tuple[Any, Callable[[], None]]]] = {}
+        # For each `functional_call` under way, what it displaced and what it lent.
+        self.loans: dict[str, list[tuple[Any, _Loan | None]]] = {}
         _register_with_optree()
 
     def __setitem__(self, name: str, new: Any) -> None:
@@ -90,8 +89,16 @@ class Slots(dict[str, Any]):
         return twin
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        # The items follow the call, since a parameter's field may lead back to its module.
-        return Slots, (), {"waiting": dict(self.waiting)}, None, iter(self.items())
+        # The items go in the call, since default `torch.load` sets items only on a plain dict.
+        waiting = {
+            name: [(registry.reference(cls), values) for cls, values in held.items()]
+            for name, held in self.waiting.items()
+        }
+        return Slots, (dict(self),), {"waiting": waiting}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, held in state["waiting"].items():
+            self.waiting[name] = {registry.resolve(ref): values for ref, values in held}
 
     def _held(self, name: str) -> Annotations:
         if name in self.waiting:
@@ -116,9 +123,15 @@ class Slots(dict[str, Any]):
     def _lend(self, name: str, new: Any) -> None:
         loans = self.loans.setdefault(name, [])
         if loans and loans[-1][0] is new:
-            loans.pop()[1]()
-        else:
-            loans.append((self.get(name), _mark(new, self._held(name))))
+            _, loan = loans.pop()
+            if loan is not None:
+                loan.end()
+            return
+        held = self._held(name) if isinstance(new, torch.Tensor) else {}
+        loans.append((self.get(name), _Loan.begin(new, held) if held else None))
+
+
+torch.serialization.add_safe_globals([Slots])
 
 
 def _missing(new: torch.Tensor, held: Annotations) -> Annotations:
@@ -129,29 +142,36 @@ def _missing(new: torch.Tensor, held: Annotations) -> Annotations:
     return {cls: {k: own.get(k, v) for k, v in values.items()} for cls, values in held.items()}
 
 
-def _mark(lent: Any, held: Annotations) -> Callable[[], None]:
-    """Annotates a tensor that is only lent, and returns the function that takes that back."""
-    if not (held and isinstance(lent, torch.Tensor)):
-        return lambda: None
-    cls, state = type(lent), dict(vars(lent))
-    wanted = _missing(lent, held)
-    apply_annotations(lent, wanted)
-    added = set(parts_of(type(lent)).annotations) - set(parts_of(cls).annotations)
-    touched = {HOST_KEYS, UNSET}.union(*wanted.values())
-    changed = {k for k in touched if vars(lent).get(k, lent) is not state.get(k, lent)}
+class _Loan:
+    """The annotations on a tensor that is only lent, perhaps to several names at once."""
 
-    def unmark() -> None:
-        # A tensor lent to two names is given back in the order that it was lent, not the reverse.
-        parts = parts_of(type(lent))
-        if added:
-            left = set(parts.annotations) - added | set(parts_of(cls).annotations)
-            set_class(lent, class_for(parts.host, left) if left else cls)
-        for key in changed:
-            vars(lent).pop(key, None)
-            if key in state:
-                vars(lent)[key] = state[key]
+    by_tensor: ClassVar[dict[int, _Loan]] = {}
 
-    return unmark
+    def __init__(self, lent: torch.Tensor) -> None:
+        self.lent, self.cls, self.state = lent, type(lent), dict(vars(lent))
+        self.touched = {HOST_KEYS, UNSET}
+        self.borrowers = 0
+
+    @classmethod
+    def begin(cls, lent: torch.Tensor, held: Annotations) -> _Loan:
+        loan = cls.by_tensor.get(id(lent)) or cls(lent)
+        apply_annotations(lent, _missing(lent, held))
+        loan.touched.update(*held.values())
+        loan.borrowers += 1
+        cls.by_tensor[id(lent)] = loan
+        return loan
+
+    def end(self) -> None:
+        self.borrowers -= 1
+        if self.borrowers:
+            return
+        del self.by_tensor[id(self.lent)]
+        set_class(self.lent, self.cls)
+        for key in self.touched:
+            if key in self.state:
+                vars(self.lent)[key] = self.state[key]
+            else:
+                vars(self.lent).pop(key, None)
 
 
 @functools.cache

@@ -12,8 +12,9 @@ from .. import _torch_annot as _torch
 from .. import registry
 from . import copying, foreign, registered, tracing
 from .combining import Parts, is_registered, parts_of
-from .constructing import construct, is_accelerate, new_parameter
+from .constructing import construct, is_accelerate, new_parameter, split_arguments
 from .state import (
+    HOST_KEYS,
     UNSET,
     annotations_of,
     apply_annotations,
@@ -27,16 +28,16 @@ from .state import (
 class AnnotatedParameter(nn.Parameter):
     """Takes the place of `nn.Parameter` among the bases of an annotation."""
 
-    def __new__(cls, data: Any = None, requires_grad: Any = None, **fields: Any) -> Any:
-        parts_of(cls)
+    def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         if not is_registered(cls):
-            return construct(cls, data, requires_grad, fields, _torch.caller_frame())
+            return construct(cls, args, kwargs, _torch.caller_frame())
+        data, requires_grad, given = split_arguments(cls, args, kwargs)
         out = new_parameter(cls.__name__, data, requires_grad)
         has_init = cls.__init__ is not AnnotatedParameter.__init__
-        apply_annotations(out, {cls: {} if has_init else fields})
+        apply_annotations(out, {cls: {} if has_init else given})
         return out
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         """Python calls this after `nn.Parameter(annotated)` too, so `__new__` does the work."""
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -97,6 +98,8 @@ def _host_overrides(parts: Parts) -> dict[str, Any]:
     host = parts.host
 
     def __setattr__(self: torch.Tensor, name: str, value: Any) -> None:
+        if parts.has_registered and name in self.__dict__.get(HOST_KEYS, ()):
+            registered.refuse_in_constructor(host, name)
         host.__setattr__(self, name, _keeping_annotations(self, name, value))
 
     def detach(self: torch.Tensor) -> torch.Tensor:
@@ -115,16 +118,12 @@ def _host_overrides(parts: Parts) -> dict[str, Any]:
     return {"__setattr__": __setattr__, "detach": detach, "__repr__": custom}
 
 
-def _generated_new(cls: type, *args: Any, **kwargs: Any) -> Any:
+def _generated_new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
     parts, caller = parts_of(cls), _torch.caller_frame()
     if parts.host is not None and not (is_accelerate(caller) or _annotates(parts, args, kwargs)):
         # The tensor class's own code builds a result with `cls(...)` or `type(self)(...)`.
         return parts.host(*args, **kwargs)
-
-    def call(data: Any = None, requires_grad: Any = None, **fields: Any) -> Any:
-        return construct(cls, data, requires_grad, fields, caller)
-
-    return call(*args, **kwargs)
+    return construct(cls, args, kwargs, caller)
 
 
 def _annotates(parts: Parts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:

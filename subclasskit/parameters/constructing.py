@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import fields
+from .. import fields, registry
 from ..errors import ArgumentError
 from .combining import fields_of, is_registered, parts_of
 from .copying import detached
@@ -55,11 +55,26 @@ def new_parameter(owner: str, data: Any, requires_grad: Any) -> torch.Tensor:
     return out
 
 
+def split_arguments(
+    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Any, Any, dict[str, Any]]:
+    """The data, `requires_grad` and fields of a call."""
+    by_position = dict(zip(("data", "requires_grad"), args, strict=False))
+    if len(args) > 2 or by_position.keys() & kwargs.keys():
+        raise ArgumentError(
+            f"{cls.__name__} takes only `data` and `requires_grad` by position, once each.\n"
+            "Pass its fields by name."
+        )
+    given = by_position | kwargs
+    return given.pop("data", None), given.pop("requires_grad", None), given
+
+
 def construct(
-    cls: type, data: Any, requires_grad: Any, given: dict[str, Any], caller: FrameType
+    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
 ) -> torch.Tensor:
-    """What `cls(data, requires_grad, **given)` returns."""
+    """What `cls(data, requires_grad, **fields)` returns."""
     parts = parts_of(cls)
+    data, requires_grad, given = split_arguments(cls, args, kwargs)
     out = new_parameter(cls.__name__, data, requires_grad)
     inherited = parts_of(type(out)).field_names
     # `type(p)(data, **p.__dict__)` also passes the state of the tensor class.
@@ -133,9 +148,10 @@ def _registered_attributes(t: torch.Tensor, cls: type, given: dict[str, Any]) ->
     If it does not take those arguments, they are taken for the attributes themselves.
     """
     if not isinstance(t, cls) and _constructor_takes(cls, given):
-        # Its constructor knows nothing of wrappers, and is shown only their shape.
-        plain = parts_of(type(t)).host is None
-        data = bare(t) if plain else torch.empty(t.shape, dtype=t.dtype, device="meta")
+        data = bare(t)
+        if registry.kind_of(type(data)) == "wrapper":
+            # Many constructors call `Tensor._make_subclass`, which takes only a plain tensor.
+            data = torch.empty(t.shape, dtype=t.dtype, device=t.device).copy_(data)
         made = loose_attributes(cls(data, **given))
         return made | {name: value for name, value in given.items() if name in made}
     for name in given:

@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import functools
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 
 from .. import _torch_annot as _torch
-from .combining import is_registered, parts_of
+from .combining import is_registered, name_clash, parts_of
 from .constructing import construct, is_accelerate
-from .state import add_classes, set_class
+from .state import add_classes, is_bookkeeping, set_class
+
+_CONSTRUCTING: ContextVar[type | None] = ContextVar("constructing", default=None)
 
 
 def adopt(cls: type) -> None:
@@ -27,18 +30,31 @@ def _metaclass(original: type) -> type:
     return type("Registered", (original,), {"__call__": _call})
 
 
-def _call(cls: Any, *args: Any, **kwargs: Any) -> Any:
+def _call(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     caller = _torch.caller_frame()
     if is_accelerate(caller) and len(args) == 1:
         # It passes the instance's attributes or nothing, whatever the constructor takes.
-        return construct(cls, args[0], kwargs.pop("requires_grad", None), kwargs, caller)
+        return construct(cls, args, kwargs, caller)
     parts_of(cls)
-    out = cls.__new__(cls, *args, **kwargs)
-    if is_registered(cls) and isinstance(out, torch.Tensor):
-        # `nn.Parameter.__new__(cls, wrapper)` returns the bare wrapper.
-        add_classes(out, [cls])
-        cls.__init__(out, *args, **kwargs)
+    if not is_registered(cls):
+        return cls.__new__(cls, *args, **kwargs)
+    token = _CONSTRUCTING.set(cls)
+    try:
+        out = cls.__new__(cls, *args, **kwargs)
+        if isinstance(out, torch.Tensor):
+            # `nn.Parameter.__new__(cls, wrapper)` returns the bare wrapper.
+            add_classes(out, [cls])
+            cls.__init__(out, *args, **kwargs)
+    finally:
+        _CONSTRUCTING.reset(token)
     return out
+
+
+def refuse_in_constructor(host: type, name: str) -> None:
+    """Stops a registered constructor from setting an attribute that is the tensor class's."""
+    cls = _CONSTRUCTING.get()
+    if cls is not None and not is_bookkeeping(name):
+        raise name_clash(host, cls, name)
 
 
 def skip_next_init(t: torch.Tensor) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any
@@ -98,9 +99,15 @@ class _Method(property):
 
 def make_methods_exportable(cls: type) -> None:
     for name, member in list(vars(cls).items()):
-        is_new = not name.startswith("__") and not hasattr(torch.Tensor, name)
-        if is_new and inspect.isfunction(member):
+        if not inspect.isfunction(member):
+            continue
+        if not name.startswith("__") and not hasattr(torch.Tensor, name):
             setattr(cls, name, _Method(member))
+        # Dynamo follows `super()` only to a plain function, and that matters more.
+        if "super" in member.__code__.co_names:
+            for base, called in itertools.product(cls.__mro__[1:], member.__code__.co_names):
+                if isinstance(vars(base).get(called), _Method):
+                    setattr(base, called, getattr(base, called))
 
 
 def _inlined_methods(parts: Parts) -> dict[str, _Inlined]:

@@ -94,12 +94,18 @@ def negated(x):
 
 
 @sk.parameter
-class Boosted(Sharded):
+class Gained(Sharded):
+    def boost(self):
+        return self.gain() + 1
+
+
+@sk.parameter
+class Boosted(Gained):
     activation: object = halved
     steps: int = 0
 
-    def gain(self):
-        return super().gain() * 10
+    def boost(self):
+        return super().boost() * 10
 
     @property
     def rank(self):
@@ -109,7 +115,7 @@ class Boosted(Sharded):
 @pytest.mark.parametrize("host", [torch.clone, nested])
 def test_compiled_code_follows_the_fields_that_it_reads_and_no_other(host):
     def f(p):
-        return p.activation(p.shard(0, 2) * p.gain() + p.rank + p.detach().sum())
+        return p.activation(p.shard(0, 2) * p.boost() + p.rank + p.detach().sum())
 
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
@@ -133,7 +139,8 @@ def test_make_fx(tracing_mode):
     torch.testing.assert_close(graph(p), p.sin() @ p)
 
 
-def test_make_fx_of_a_module():
+def test_make_fx_of_a_module_takes_its_parameters_as_inputs():
     plain, model = pair(torch.clone)
-    x = torch.randn(1, 4)
-    torch.testing.assert_close(make_fx(model)(x)(x), plain(x))
+    state, x = dict(model.named_parameters()), torch.randn(1, 4)
+    graph = make_fx(lambda state, x: torch.func.functional_call(model, state, x))(state, x)
+    torch.testing.assert_close(graph(state, x), plain(x))

@@ -107,7 +107,7 @@ class Slots(dict[str, Any]):
         return annotations_of(old) if isinstance(old, torch.Tensor) else {}
 
     def _remember(self, name: str) -> None:
-        if held := self._held(name):
+        if not torch.compiler.is_dynamo_compiling() and (held := self._held(name)):
             self.waiting[name] = held
 
     def _replace(self, name: str, new: Any) -> None:

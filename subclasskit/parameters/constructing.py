@@ -78,8 +78,10 @@ def construct(
     out = new_parameter(cls.__name__, data, requires_grad)
     inherited = parts_of(type(out)).field_names
     # `type(p)(data, **p.__dict__)` also passes the state of the tensor class.
-    host_keys = vars(out).keys() - inherited if parts.host is not None else ()
-    given = {k: v for k, v in given.items() if k not in host_keys and not is_bookkeeping(k)}
+    host_keys = {key for key in vars(out) if key not in inherited and not is_bookkeeping(key)}
+    if parts.host is not None and host_keys <= given.keys():
+        given = {k: v for k, v in given.items() if k not in host_keys}
+    given = {k: v for k, v in given.items() if not is_bookkeeping(k)}
     unset = parts.field_names - inherited - given.keys()
 
     if is_accelerate(caller):
@@ -95,7 +97,7 @@ def construct(
         vars(out).update(given)
     else:
         annotate_in_place(out, cls, given)
-    if unset and not given and requires_grad is not None:
+    if unset and not given and "requires_grad" in kwargs:
         vars(out)[UNSET] = unset
     return out
 

@@ -89,6 +89,8 @@ class _Method(property):
     def __init__(self, method: Callable[..., Any]) -> None:
         super().__init__(lambda instance: functools.partial(method, instance))
         self.method = method
+        # Compile guards on `Cls.name.fget`, and `Cls.name` is the function itself.
+        vars(method)["fget"] = self.fget
 
     def __get__(self, instance: Any, cls: Any = None) -> Any:
         if instance is None:

@@ -69,7 +69,9 @@ def test_a_stripped_parameter_clears_its_slot():
     assert type(model.weight) is NoDecay
 
 
-@pytest.mark.parametrize("empty", [lambda m: delattr(m, "weight"), lambda m: setattr(m, "weight", None)])
+@pytest.mark.parametrize(
+    "empty", [lambda m: delattr(m, "weight"), lambda m: setattr(m, "weight", None)]
+)
 def test_an_empty_slot_remembers_without_holding_the_memory(empty):
     model = layer()
     old = weakref.ref(model.weight)

@@ -80,8 +80,8 @@ def outcome(step, column):
                 step(Prepare(column, annotates=False))
             return "n/a"
     assert len(prepare.manifest.diff(model)) > 0
-    prepare.manifest.apply(model)
-    return "apply" if prepare.kept(model, name) else "diff"
+    left = prepare.manifest.apply(model)
+    return "apply" if prepare.kept(model, name) else "diff" if left else "lost"
 
 
 def test_the_table_lists_every_step():

@@ -116,6 +116,11 @@ def test_a_generated_class_is_called_as_accelerate_calls_it(host):
     assert type(p)(p.data, requires_grad=False).shard_dim == 0
 
 
+def test_a_field_of_the_wrapper_is_not_quietly_ignored():
+    with pytest.raises(sk.SubclassError, match="no field `label`"):
+        sk.combine(Tagged, Sharded)(Tagged(torch.ones(1)), label="x")
+
+
 def test_a_wrappers_own_constructor_still_builds_the_wrapper():
     p = marked(Flipped.encode(torch.ones(2)))
     assert type(p.encode(torch.ones(2))) is Flipped

@@ -24,7 +24,6 @@ class Grouped(Sharded):
         self.rows = self.shape[self.shard_dim]
 
 
-
 def test_fields_work_as_in_a_dataclass():
     p, q = Grouped(torch.ones(2, 3), group="tp", shard_dim=1), Grouped(torch.ones(2), group="dp")
     assert sk.annotations_of(p) == {

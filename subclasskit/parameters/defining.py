@@ -92,6 +92,11 @@ def _check_definition(cls: type) -> None:
             "Use one decorator, once."
         )
     _refuse_slots(cls)
+    if not issubclass(cls, torch.Tensor) and type(cls) is not type:
+        raise DefinitionError(
+            f"The annotation {cls.__name__} has the metaclass {type(cls).__name__}, and a "
+            "parameter has its own.\nRemove the metaclass, or the base that brings it."
+        )
     for base in cls.__mro__:
         if base in AnnotatedParameter.__mro__:
             continue
@@ -102,7 +107,7 @@ def _check_definition(cls: type) -> None:
         ):
             raise DefinitionError(
                 f"The annotation {cls.__name__} derives from the tensor class {base.__name__}.\n"
-                f"Derive it from nn.Parameter, and stack them: {cls.__name__}({base.__name__}(...))."
+                f"Derive it from nn.Parameter, and write {cls.__name__}({base.__name__}(...))."
             )
         for method, way_out in _REFUSED.items():
             if method in vars(base):

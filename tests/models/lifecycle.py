@@ -310,4 +310,6 @@ def resized(name, **options):
 
 
 step("transformers' `resize_token_embeddings`")(resized(EMBEDDING))
-step("The same, for an untied head, which it replaces")(resized(HEAD, tie_word_embeddings=False))
+step("`resize_token_embeddings`, which replaces an untied head")(
+    resized(HEAD, tie_word_embeddings=False)
+)

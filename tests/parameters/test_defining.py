@@ -1,3 +1,4 @@
+import abc
 import dataclasses
 import inspect
 from typing import ClassVar
@@ -119,6 +120,7 @@ def test_bad_calls_name_the_argument(call, message):
         ((), {"__init__": lambda self: None}, "__post_init__"),
         ((), {"__torch_function__": classmethod(print)}, "sk.tensor"),
         ((), {"__slots__": ("x",)}, "__slots__"),
+        ((abc.ABC,), {}, "metaclass ABCMeta"),
         ((Tagged,), {}, "tensor class Tagged"),
         ((Loaded,), {}, "Loaded"),
     ],

@@ -116,6 +116,11 @@ def loaded(p):
     return module.weight.data
 
 
+def in_inference(p):
+    with torch.inference_mode():
+        return F.linear(dense(), p)
+
+
 def compiled(p):
     torch.compiler.reset()
     return torch.compile(lambda w: F.linear(dense(), w), backend="aot_eager", fullgraph=True)(p)
@@ -143,6 +148,7 @@ USES = {
     "copy_": copied_into,
     "t_": transposed_in_place,
     "load_state_dict": loaded,
+    "inference": in_inference,
     "compile": compiled,
 }
 KEEPS = {

@@ -78,6 +78,12 @@ def never_compiled(fn: _F) -> _F:
     return fn
 
 
+def in_transform() -> bool:
+    """Whether forward mode or a `torch.func` transform is on."""
+    forward = torch.autograd.forward_ad._current_level >= 0
+    return forward or torch._C._are_functorch_transforms_active()
+
+
 def is_unobserved(*tensors: torch.Tensor) -> bool:
     """Whether no compiler, subclass, mode or transform would see an operator on `tensors`."""
     return not (
@@ -85,8 +91,7 @@ def is_unobserved(*tensors: torch.Tensor) -> bool:
         or torch.overrides.has_torch_function(tensors)
         or any(torch._C._dispatch_keys(t).has(torch._C.DispatchKey.Python) for t in tensors)
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch.autograd.forward_ad._current_level >= 0
+        or in_transform()
     )
 
 

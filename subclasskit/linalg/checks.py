@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .. import _torch_linalg as _torch
 from ..errors import ArgumentError
 
 Shape = tuple[int, ...]
@@ -30,6 +31,10 @@ def alike(caller: str, **operands: object) -> None:
             raise ArgumentError(
                 f"{caller} needs a tensor for {name}, but got {type(t).__name__}.\n"
                 "Convert it with torch.as_tensor."
+            )
+        if t.layout != torch.strided:
+            raise ArgumentError(
+                f"{caller} needs dense tensors, but {name} is {t.layout}.\nUse {name}.to_dense()."
             )
         if first is None:
             first, first_name = t, name
@@ -76,17 +81,20 @@ def _expands(small: Sequence[int], full: Sequence[int]) -> bool:
     return len(small) <= len(full) and all(a == b or a == 1 for a, b in pairs)
 
 
+def _kind(t: Tensor) -> tuple[torch.dtype, torch.device, torch.layout]:
+    return t.dtype, t.device, t.layout
+
+
 def block_product(bias: Any, X: Tensor, W: Tensor) -> Shape:
     """The shape of `block_diag_addmm(bias, X, W)`."""
     # The commonest call is recognised first: for a small product, checking is much of the cost.
     if isinstance(X, Tensor) and isinstance(W, Tensor):
-        left, right, kind = X.shape, W.shape, (X.dtype, X.device)
-        if len(right) == 3 and left[-1:] == (right[0] * right[1],) and (W.dtype, W.device) == kind:
+        left, right, kind = X.shape, W.shape, _kind(X)
+        dense = kind[2] == torch.strided and _kind(W) == kind
+        if dense and len(right) == 3 and left[-1:] == (right[0] * right[1],):
             width = right[0] * right[2]
             if bias is None or (
-                isinstance(bias, Tensor)
-                and bias.shape == (width,)
-                and (bias.dtype, bias.device) == kind
+                isinstance(bias, Tensor) and bias.shape == (width,) and _kind(bias) == kind
             ):
                 return (*left[:-1], width)
 
@@ -158,8 +166,11 @@ def gradient_buffer(name: str, buffer: Tensor, operand: Tensor) -> None:
             f"flexible_gemm got {name}grad of shape {tuple(buffer.shape)} for {name} of shape "
             f"{tuple(operand.shape)}.\nPass a buffer such as torch.zeros_like({name})."
         )
-    if buffer is operand or buffer.requires_grad:
-        fault = f"is {name} itself" if buffer is operand else "requires grad"
+    same = buffer is operand or (
+        _torch.is_unobserved(buffer, operand) and buffer.data_ptr() == operand.data_ptr() != 0
+    )
+    if (same and buffer.numel()) or buffer.requires_grad:
+        fault = f"is {name} itself" if same else "requires grad"
         raise ArgumentError(
             f"flexible_gemm writes to {name}grad during backward, but it {fault}.\n"
             f"Pass a buffer such as torch.zeros_like({name})."

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .. import _torch_linalg as _torch
 from ..errors import DispatchError
 from .checks import batch_shape, compute_dtype
 
@@ -80,6 +80,11 @@ def product_with_buffers(
     bias: Any, X: Tensor, W: Tensor, colmajor: bool, Xgrad: Tensor | None, Wgrad: Tensor | None
 ) -> Tensor:
     """`product`, but backward adds an operand's gradient to its buffer, if it has one."""
+    if _torch.in_transform():
+        raise DispatchError(
+            "flexible_gemm cannot use Xgrad or Wgrad in forward mode or inside torch.func, which "
+            "would not see what goes into them.\nLeave the buffers out."
+        )
     if X.dim() == 1:
         bias = bias if bias is None or bias.dim() == 0 else bias.unsqueeze(-2)
         Xgrad = None if Xgrad is None else Xgrad.unsqueeze(0)
@@ -125,6 +130,6 @@ class GemmIntoBuffers(torch.autograd.Function):
 def _deliver(buffer: Tensor | None, A: Tensor, B: Tensor, shape: torch.Size) -> Tensor | None:
     """Adds the gradient `A @ B` to the buffer, or returns it for autograd if there is none."""
     gradient = B.new_zeros(shape) if buffer is None else buffer
-    if math.prod(shape):
+    if gradient.numel():
         _accumulate(gradient, A, B)
     return gradient if buffer is None else None

@@ -24,7 +24,8 @@ def addmm(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> Tensor:
     result = out if out.dim() == 2 else out.view(rows, blocks * n)
     if bias is not None and out.dim() > 2 and bias.dim() > 1:
         # Flattening a bias that varies over only some of the leading dimensions would copy it.
-        return addmm(None, X, W, result).view_as(out).add_(bias)
+        addmm(None, X, W, result)
+        return out.add_(bias)
 
     group = _group_size(X, blocks, k, n)
     # 0 * inf is NaN, so the zeros in a merged block would carry a non-finite input to the

@@ -62,7 +62,7 @@ def test_values_and_gradients_equal_the_dense_product(data, batch, blocks, k, n)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "rows, blocks, k, n",
-    [(300, 32, 4, 4), (300, 37, 3, 2), (2100, 2, 1, 1), (600, 101, 2, 3), (700, 3, 40, 70)],
+    [(520, 32, 4, 4), (500, 37, 3, 2), (8200, 2, 1, 1), (600, 101, 2, 3), (700, 3, 40, 70)],
     ids=["merged", "merged with a rest", "merged into one", "merged and strided", "strided"],
 )
 def test_every_kernel(device, rows, blocks, k, n):
@@ -127,6 +127,12 @@ def test_out_may_be_an_operand(alias):
     inputs = randn(2100, 64), randn(2100, 64), randn(2, 32, 32)
     expected = dense_addmm(*inputs)
     assert_close(sk.block_diag_addmm(*inputs, out=inputs[alias]), expected)
+
+
+def test_the_result_can_be_changed_in_place():
+    inputs = randn(2, 1, 6, grad=True), randn(2, 4, 8, grad=True), randn(2, 4, 3, grad=True)
+    result = sk.block_diag_addmm(*inputs, f_act=torch.relu_)
+    assert_same_gradients(result, dense_addmm(*inputs).relu(), inputs)
 
 
 def test_out_needs_no_temporary():
@@ -268,6 +274,7 @@ def test_export_keeps_the_operator(strict):
         ({"X": randn(4, 7)}, r"\(4, 7\).*\(2, 4, 3\)"),
         ({"X": randn()}, r"X of shape \(\)"),
         ({"X": [1.0]}, "tensor for X, but got list"),
+        ({"X": randn(4, 8).to_sparse()}, "X is torch.sparse_coo"),
         ({"W": randn(8, 6)}, r"\(blocks, k, n\), but got \(8, 6\)"),
         ({"W": randn(2, 4, 3).float()}, "torch.float64 and W is torch.float32"),
         ({"W": randn(2, 4, 3).to("meta")}, "cpu and W is on meta"),

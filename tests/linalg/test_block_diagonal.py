@@ -141,6 +141,11 @@ def test_gradients_are_right_where_a_rule_must_decline(use):
     assert_close(grad.materialize(), dense_grad * dense(torch.ones(3, 2, 4)))
 
 
+test_check = sk.check_suite(
+    lambda dense: BlockDiagonal.from_dense(dense, 2), structured=True, isolate=False
+)
+
+
 def test_second_derivatives():
     def loss(x, blocks):
         return F.linear(x, BlockDiagonal(blocks))

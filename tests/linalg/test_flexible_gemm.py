@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import subclasskit as sk
@@ -148,6 +149,18 @@ def test_buffers_refuse_a_second_derivative():
     assert not Wgrad.any()
 
 
+def test_buffers_refuse_forward_mode_and_torch_func():
+    W, Wgrad = randn(4, 5), randn(4, 5)
+
+    def loss(W):
+        return sk.flexible_gemm(randn(3, 4), W, Wgrad=Wgrad).sum()
+
+    with forward_ad.dual_level(), pytest.raises(sk.SubclassError, match="forward mode"):
+        loss(forward_ad.make_dual(W, W))
+    with pytest.raises(sk.SubclassError, match="forward mode"):
+        torch.func.grad(loss)(W)
+
+
 def test_compiles_whole():
     inputs = randn(2, 3, 4, grad=True), randn(4, 5, grad=True), randn(5, grad=True)
     compiled = torch.compile(sk.flexible_gemm, backend="aot_eager", fullgraph=True)
@@ -183,7 +196,7 @@ def test_buffers_work_inside_a_compiled_function():
         ({"Xgrad": randn(3, 4)}, r"Xgrad of shape \(3, 4\) for X of shape \(2, 3, 4\)"),
         ({"Wgrad": randn(4, 5).float()}, "Wgrad is torch.float32"),
         ({"Wgrad": randn(4, 5, grad=True)}, "Wgrad during backward, but it requires grad"),
-        (dict.fromkeys(["W", "Wgrad"], randn(4, 5)), "is W itself"),
+        (dict(zip(["W", "Wgrad"], randn(4, 5).expand(2, 4, 5), strict=True)), "is W itself"),
     ],
 )
 def test_bad_arguments(change, message):

@@ -150,10 +150,10 @@ def test_buffers_refuse_a_second_derivative():
 
 
 def test_buffers_refuse_forward_mode_and_torch_func():
-    W, Wgrad = randn(4, 5), randn(4, 5)
+    X, W, Wgrad = randn(3, 4), randn(4, 5), randn(4, 5)
 
     def loss(W):
-        return sk.flexible_gemm(randn(3, 4), W, Wgrad=Wgrad).sum()
+        return sk.flexible_gemm(X, W, Wgrad=Wgrad).sum()
 
     with forward_ad.dual_level(), pytest.raises(sk.SubclassError, match="forward mode"):
         loss(forward_ad.make_dual(W, W))

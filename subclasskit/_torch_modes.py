@@ -128,7 +128,7 @@ def capturing_higher_order_operator() -> bool:
 
 # ----------------------------------------------------------------------- modes and autograd
 
-running_node = torch._C._current_autograd_node
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 running_backward_id = torch._C._current_graph_task_id
 next_node_number = torch._C._autograd._get_sequence_nr
 
@@ -144,7 +144,8 @@ def recomputed_regions() -> list[Any]:
     a higher-order operator.
     """
     autograd = torch._C._autograd
-    regions, hooks = [], []
+    regions: list[Any] = []
+    hooks = []
     # Only the top of the stack of hooks can be read.
     while top := autograd._top_saved_tensors_default_hooks(True):
         hooks.append(top)
@@ -172,7 +173,7 @@ def recomputed_regions() -> list[Any]:
 def before_recomputation(region: Any, check: Callable[[], None]) -> None:
     """Has `check` called before backward runs one of `recomputed_regions()` again."""
     if isinstance(region, torch.autograd.function.BackwardCFunction):
-        region.register_prehook(lambda gradients: check())  # type: ignore[attr-defined]
+        region.register_prehook(lambda gradients: check())
         return
     recompute = region.recompute_fn
 

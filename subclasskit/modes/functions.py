@@ -9,6 +9,9 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, overload
 
+import torch
+
+from .. import operators
 from ..errors import ArgumentError, DefinitionError
 from .base import DISPATCH, OBSERVE, Mode, require_arguments
 
@@ -93,3 +96,9 @@ def observer(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = F
     `ops` limits it to some operators. `modules=True` lets it call `sk.current_module()`.
     """
     return _define("observe", fn, ops, modules)
+
+
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    """The tensors in an operator's `args`, `kwargs` or result, in order, through their lists."""
+    flat = [list(value.values()) if isinstance(value, Mapping) else value for value in values]
+    return list(operators.tensors_in(flat, {}))

@@ -105,7 +105,7 @@ class ModeTensor(Wrapper):
         memo.setdefault(id(self.under), self.under)
         return super().__deepcopy__(memo)
 
-    def _sk_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:  # type: ignore[override]
+    def _sk_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         busy = _modes_handling_an_operator()
         modes = [mode for mode in parts(self.under) if id(mode) not in busy]
         try:

@@ -195,6 +195,12 @@ def test_a_rule_comes_before_the_function_and_reads_its_options():
     assert results == [-7, -7, 7, 1]
 
 
+def test_the_tensors_of_a_call_can_be_listed():
+    a, b, c = torch.ones(3)
+    found = sk.tensors_in((1, [a, None], "s"), {"out": [b], "alpha": 2}, c, None)
+    assert list(map(id, found)) == [id(a), id(b), id(c)]
+
+
 def test_custom_operators_can_be_named():
     @torch.library.custom_op("sk_modes::triple", mutates_args=())
     def triple(x: torch.Tensor) -> torch.Tensor:

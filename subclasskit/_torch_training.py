@@ -52,7 +52,10 @@ def saved_by_node(node: Any) -> list[tuple[Any, bool]]:
     """What a backward node has saved, not unpacked, and whether hooks have packed it."""
     found = []
     for name in _saved_names(type(node)):  # type: ignore[arg-type]
-        saved = getattr(node, name)
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:
+            continue  # A custom function that has run before. If it saved anything, it will raise.
         for one in saved if isinstance(saved, tuple | list) else (saved,):
             if one is not None:
                 found.append((one.data, one.unpack_hook is not None))

@@ -115,6 +115,12 @@ def module_clone(
                 if not tensor.is_leaf and id(tensor) not in memo:
                     memo[id(tensor)] = copier(tensor)
 
+    if copier.by != "deepcopy":
+        # A copy of a FlattenParamsWrapper moves its parameters into a new buffer, and these are
+        # the original's or are computed from them. So the clone is of the module inside.
+        for stand_in, inner in _stand_ins(objects):
+            memo[id(stand_in)] = copy.deepcopy(inner, memo)
+
     def clone(item: Any) -> Any:
         if not has_state(item):
             return copier(item)
@@ -149,6 +155,14 @@ def module_detach_(target: T) -> T:
     """`stop_gradient`, returning the target."""
     stop_gradient(target)
     return target
+
+
+def _stand_ins(objects: list[Any]) -> list[tuple[nn.Module, nn.Module]]:
+    """The modules that present another one in their place, each with that other."""
+    roots = [item for item in objects if isinstance(item, nn.Module)]
+    below = [child for root in roots for part in root.modules() for child in part.children()]
+    pairs = ((module, next(module.modules())) for module in reversed(roots + below))
+    return [(module, inner) for module, inner in pairs if inner is not module]
 
 
 def _copy_state(state: ModuleState, copier: Copier) -> ModuleState:

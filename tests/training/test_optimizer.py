@@ -203,6 +203,20 @@ def test_lazy_modules_used_and_unused():
     assert model.a.weight in optimizer.state and len(optimizer.state) == 4
 
 
+def test_a_node_that_outlives_its_backward():
+    class Passes(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.view_as(x))
+        backward = staticmethod(lambda ctx, grad: grad)
+
+    def wiring(m, x):
+        return m.a(x) + m.kept
+
+    model, twin = pair(wiring)
+    for m in (model, twin):
+        m.kept = Passes.apply(torch.ones(4, requires_grad=True))
+    train_both(model, twin, sgd)
+
+
 def test_sparse_gradients():
     model = nn.Sequential(nn.Embedding(6, 4, sparse=True), nn.Linear(4, 1))
     twin = copy.deepcopy(model)

@@ -62,6 +62,7 @@ def loop_kernel(op: OpOverload) -> Callable[..., Any] | None:
 # ---------------------------------------------------------------------------- wrapper tensors
 
 make_shell: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
+make_alias: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 NoSubclassFunctions = torch._C.DisableTorchFunctionSubclass
 NoDispatch = torch._C._DisableTorchDispatch
@@ -103,12 +104,26 @@ def put_first(hooks: Any, key: int, hook: Callable[..., Any]) -> None:
     hooks.update([(key, hook), *others])
 
 
-def with_version_of(shell: Any, tensor: torch.Tensor) -> Any:
-    """A copy of an empty wrapper whose version counter is that of a plain tensor."""
-    twin = torch.Tensor._make_subclass(type(shell), tensor)
-    with NoDispatch(), NoSubclassFunctions():
-        set_data(twin, shell)
-    return twin
+def set_shell_storage(shell: torch.Tensor, storage: torch.UntypedStorage) -> None:
+    with NoDispatch():
+        torch.Tensor.set_(shell, storage, shell.storage_offset(), shell.shape, shell.stride())
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is recording operators above autograd and above wrappers."""
+    included = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    return included and not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.PreDispatch)
+
+
+def export_construction(wrapper: torch.Tensor, args: Any, kwargs: Any) -> None:
+    """Puts the constructor call that made `wrapper` into the graph being exported."""
+    from torch._export.wrappers import mark_subclass_constructor_exportable_experimental
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __init__.__qualname__ = f"{type(wrapper).__name__}.__init__"
+    mark_subclass_constructor_exportable_experimental(__init__)(wrapper, *args, **kwargs)
 
 
 def version_of(tensor: torch.Tensor) -> int:
@@ -131,6 +146,13 @@ def below_autograd() -> bool:
 
 def in_forward_ad() -> bool:
     return torch.autograd.forward_ad._current_level >= 0
+
+
+def in_func_transform() -> bool:
+    """Whether a `torch.func` transform is running and has not yet handed over to dispatch."""
+    key = DispatchKey.FuncTorchDynamicLayerFrontMode
+    active = torch._C._are_functorch_transforms_active()
+    return active and not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
 
 
 def in_backward() -> bool:
@@ -168,7 +190,7 @@ def thread_value(key: str, default: Any) -> Any:
 
 def set_thread_value(key: str, value: Any) -> None:
     remove = getattr(torch._C, "_remove_obj_from_tls", None)
-    if not value and remove is not None:
-        remove(key)
-    else:
+    if value or remove is None:
         torch._C._stash_obj_in_tls(key, value)
+    elif torch._C._is_key_in_tls(key):
+        remove(key)

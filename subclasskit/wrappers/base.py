@@ -34,7 +34,8 @@ class Wrapper(Shell):
         return construct(cls, args, kwargs)
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        pass
+        if _torch.is_exporting():
+            _torch.export_construction(self, args, kwargs)
 
     @classmethod
     def implements(cls, *ops: Any, differentiable: bool = False) -> Callable[[F], F]:
@@ -78,6 +79,12 @@ class Wrapper(Shell):
             gradients.keep_gradient_encoded(self)
         elif name != "__class__" and name in self._sk_spec.tensor_names:
             self.__dict__.pop("_sk_live", None)
+
+    def set_(self, *args: Any, **kwargs: Any) -> Any:
+        if args and isinstance(args[0], torch.UntypedStorage) and _torch.is_fake(self):
+            tracing.alias_stand_in(self, args[0])
+            return self
+        return super().set_(*args, **kwargs)
 
     def tolist(self) -> Any:
         return fully_dense(self).tolist()
@@ -152,6 +159,9 @@ class Wrapper(Shell):
         cls, inner: Any, context: Any, outer_size: Any = None, outer_stride: Any = None
     ) -> Any:
         return tracing.unflatten(cls._sk_spec, inner, context, outer_size, outer_stride)
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        return tracing.expected_tangent(self)
 
     def __coerce_same_metadata_as_tangent__(self, context: Any, expected: Any = None) -> Any:
         return tracing.as_tangent(self, context, expected)

@@ -12,7 +12,7 @@ from ..errors import ArgumentError, DefinitionError
 from ..operators import Args, Kwargs, tensors_in
 from . import gradients
 from .forms import draft
-from .shells import Shell, Spec, can_wrap, inner_of
+from .shells import Shell, Spec, can_wrap
 
 Tensor = torch.Tensor
 
@@ -41,20 +41,8 @@ def construct(cls: type[Shell], args: Args, kwargs: Kwargs) -> Shell:
         # A write to the wrapper would change the value of a field but not its history.
         values |= {name: t.clone() for name, t in tensors.items() if t.grad_fn is not None}
     w = gradients.build(spec, values)
-    if spec.transparent and not w.requires_grad and not _torch.below_autograd():
-        w = _counting_writes_to_inner(w)
     w.__dict__.update(attributes)
     return w
-
-
-def _counting_writes_to_inner(w: Shell) -> Shell:
-    """Lets autograd notice when a saved wrapper is changed through the tensor that it wraps."""
-    inner = inner_of(w)
-    if type(inner) is not Tensor or inner.is_inference() or _torch.in_forward_ad():
-        return w
-    twin = _torch.with_version_of(w, inner)
-    twin.__dict__.update(w.__dict__)
-    return twin
 
 
 def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,18 @@ from .. import _torch
 from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors
 from .forms import decode, stand_in
-from .shells import Form, Shell, as_view_of, form_of, inner_of, is_encoded, make, values_of, whole
+from .shells import (
+    Form,
+    Shell,
+    as_view_of,
+    form_of,
+    inner_of,
+    is_empty,
+    is_encoded,
+    make,
+    values_of,
+    whole,
+)
 
 Tensor = torch.Tensor
 _T, _DETACH, _ALIAS = (
@@ -26,6 +37,8 @@ _T, _DETACH, _ALIAS = (
 
 def value_of(w: Shell) -> Tensor:
     """The value of one encoded wrapper or lazy view. It may share memory with a field."""
+    if is_empty(w):
+        return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
     base = whole(w)
     dense = decode(base)
     if dense.shape != base.shape:

@@ -16,7 +16,7 @@ from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
 from . import fallback, ruling, structural, transparent
 from .ruling import has_rule
-from .shells import Shell, Spec, stack_of, statics_of
+from .shells import Shell, Spec, is_traced, stack_of, statics_of, tensors_of
 
 Tensor = torch.Tensor
 Route = Callable[[Spec, Plan, Args, Kwargs], Any]
@@ -44,6 +44,7 @@ def _route(spec: Spec, op: Any) -> tuple[Route, Plan]:
     plan = plan_of(op)
     ruled = has_rule(spec, op) or (id(op) in ruling.PRODUCTS and has_rule(spec, ruling.LINEAR))
     direct = spec.transparent and not (ruled or plan.decompose or plan.is_batch)
+    direct = direct and not (spec.sees_functions and plan.written)
     route = _ON_METADATA.get(str(op)) or (transparent.run if direct else _resolve)
     spec.routes[id(op)] = route, plan
     return route, plan
@@ -52,6 +53,8 @@ def _route(spec: Spec, op: Any) -> tuple[Route, Plan]:
 def _resolve(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     wrappers = [t for t in tensors_in(args, kwargs) if isinstance(t, Shell)]
     outer = {w._sk_spec for w in wrappers if w._sk_spec.transparent}
+    if plan.written and not plan.changes_metadata:
+        _count_writes(plan.targets(args, kwargs))
     # Rules and `materialize` may conjugate, which does nothing while these keys are off.
     with _torch.lazy_bits_honoured():
         if plan.is_batch:
@@ -68,6 +71,13 @@ def _resolve(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
         if plan.decompose:
             return plan.decompose(*args, **kwargs)
         return fallback.run(plan, args, kwargs)
+
+
+def _count_writes(targets: list[Tensor]) -> None:
+    """Autograd counts a write to a wrapper, but a differentiable rule saved the fields."""
+    for w in targets:
+        if isinstance(w, Shell) and not is_traced(w):
+            torch.autograd.graph.increment_version(list(tensors_of(w).values()))
 
 
 def _through_layers(
@@ -141,13 +151,7 @@ def _can_take_data(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _set_storage(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
-    w, storage = args[:2]
-    if _torch.is_fake(w):
-        # The compiler is telling its stand-in which other wrappers it aliases.
-        if storage.device == w.device:
-            with _torch.NoDispatch():
-                plan.call(*args, **kwargs)
-        return w
+    storage = args[1]
     try:
         storage.data_ptr()
     except RuntimeError as error:

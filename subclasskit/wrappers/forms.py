@@ -11,6 +11,7 @@ import torch
 from .. import _torch
 from ..errors import DefinitionError
 from .shells import Form, Shell, Spec, can_wrap, form_of, make, tensors_of, values_of, wrap
+from .watching import unwatched
 
 Tensor = torch.Tensor
 _META = torch.device("meta")
@@ -52,12 +53,13 @@ def infer(spec: Spec, values: Mapping[str, Any]) -> Form:
     w = draft(spec, values)
     tensors = tensors_of(w).values()
     if any(map(_torch.is_fake, tensors)):
-        return _settled(decode(w))
+        with unwatched():
+            return _settled(decode(w))
     key = _key(w)
     form = _KNOWN.get(key)
     if form is None:
         # The user's modes must not take this for work, or wrap what it makes.
-        with _torch.without_modes(), torch.no_grad():
+        with _torch.without_modes(), torch.no_grad(), unwatched():
             # Whatever goes wrong here goes wrong again below if it is not meta's fault.
             with contextlib.suppress(Exception):
                 form = _settled(decode(_on_meta(w)))

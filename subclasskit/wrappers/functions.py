@@ -28,7 +28,8 @@ def on_function(
 ) -> Any:
     kwargs = kwargs or {}
     call = match(function, args, kwargs)
-    if call is not None:
+    # An exported graph keeps the operator, so its rule fires when the graph runs.
+    if call is not None and (call[0] is None or not _torch.is_exporting()):
         out = _by_rule(function, args, kwargs, *call)
         if out is not NotImplemented:
             return out
@@ -55,6 +56,9 @@ def _by_rule(
     cover = _cover(key, operands)
     if key is LINEAR and _is_better_left_to_dispatch(args, operands, cover):
         return NotImplemented
+    if _torch.in_func_transform():
+        _refuse_transform(function, key, operands)
+        return NotImplemented
     if cover is not None:
         return _under(cover, function, given, named)
 
@@ -79,6 +83,16 @@ def _by_rule(
                 report(plan, lazy[0])
             return out
     return NotImplemented
+
+
+def _refuse_transform(function: Any, key: object, operands: Sequence[Tensor]) -> None:
+    """An encoded wrapper's rule is a short cut to its dense result; any other cannot be left out."""
+    for layer in (layer for t in operands for layer in stack_of(t)):
+        if layer._sk_spec.transparent and has_rule(layer._sk_spec, key):
+            raise DispatchError(
+                f"torch.func cannot transform {name_of(function)} through the rule of "
+                f"{layer._sk_spec.name}.\nGive the rule to the ATen operators that it is made of."
+            )
 
 
 def _whole(operands: Sequence[Tensor]) -> list[Shell]:
@@ -132,7 +146,7 @@ def _is_better_left_to_dispatch(args: Args, operands: list[Tensor], cover: Spec 
     x, weight = core_of(args[0]), core_of(args[1])
     if not is_encoded(weight) or weight._sk_base is not None or weight.dim() != 2:
         return False
-    if cover is None and not gradients.is_recorded(operands) and not _torch.autocast_is_on():
+    if cover is None and not _torch.autocast_is_on() and not gradients.is_recorded(operands):
         return False
     if is_encoded(x) or has_rule(weight._sk_spec, _T) or _torch.below_autograd():
         return False
@@ -145,7 +159,8 @@ def _is_better_left_to_dispatch(args: Args, operands: list[Tensor], cover: Spec 
     ):
         return False
     rules = [rule for rule in RULES.rules(LINEAR) if isinstance(weight, rule.classes)]
-    return not (any(rule.differentiable for rule in rules) and gradients.can_go_live(weight))
+    followed = any(rule.differentiable for rule in rules) and gradients.can_go_live(weight)
+    return not followed
 
 
 def _with_dense_gradient(rule: Rule, call: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:

@@ -18,9 +18,9 @@ from .forms import infer
 from .shells import (
     Shell,
     Spec,
+    can_wrap,
     core_of,
     form_of,
-    inner_of,
     is_encoded,
     make,
     rebuilt,
@@ -32,6 +32,7 @@ from .shells import (
     wrap,
 )
 from .structural import restrided
+from .transparent import has_layer
 
 Tensor = torch.Tensor
 _detach = torch.ops.aten.detach.default
@@ -141,7 +142,7 @@ class _Peel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, w: Shell) -> Tensor:
         ctx.spec, ctx.statics = w._sk_spec, statics_of(w)
-        return _detach(inner_of(w))
+        return _detach(getattr(w, w._sk_spec.inner))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -153,12 +154,12 @@ class _Peel(torch.autograd.Function):
 
 
 def peel(w: Shell) -> Tensor:
-    return _Peel.apply(w) if is_recorded([w]) else inner_of(w)
+    return _Peel.apply(w) if is_recorded([w]) else getattr(w, w._sk_spec.inner)
 
 
 def without(t: Tensor, spec: Spec) -> Tensor:
     """`t` less its layer of this transparent class, if it has one."""
-    if not any(layer._sk_spec is spec for layer in stack_of(t)):
+    if not has_layer(t, spec):
         return t
     w: Any = t
     if w._sk_spec is spec:
@@ -168,7 +169,7 @@ def without(t: Tensor, spec: Spec) -> Tensor:
 
 def within(t: Tensor, spec: Spec, statics: Mapping[str, Any]) -> Tensor:
     """`t` inside a layer of this transparent class, unless it has one already or is sparse."""
-    if t.layout is not torch.strided or any(layer._sk_spec is spec for layer in stack_of(t)):
+    if not can_wrap(t) or has_layer(t, spec):
         return t
     return build(spec, {**statics, spec.inner: t})
 
@@ -176,19 +177,13 @@ def within(t: Tensor, spec: Spec, statics: Mapping[str, Any]) -> Tensor:
 class _Decode(torch.autograd.Function):
     """The value of an encoded wrapper, which has the wrapper's own gradient."""
 
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(w: Shell) -> Tensor:
+    def forward(ctx: Any, w: Shell) -> Tensor:
         dense = value_of(w)
         # An alias of a field could be changed in place behind autograd's back.
         base = _torch.view_base(dense)
         fields = tensors_of(w).values()
         return dense.clone() if base is not None or any(dense is t for t in fields) else dense
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        pass
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -199,12 +194,26 @@ class _Decode(torch.autograd.Function):
         return tangents[0]
 
 
+def _is_traced_from_above() -> bool:
+    """`torch.func` and export follow operators on a wrapper, but not its fields."""
+    return _torch.in_func_transform() or _torch.is_exporting()
+
+
 def decoded(w: Shell) -> Tensor:
+    if _is_traced_from_above():
+        return _copied(w)
     return _Decode.apply(w) if is_recorded([w]) else value_of(w)
+
+
+def _copied(w: Shell) -> Tensor:
+    """The dense value by way of ordinary operators."""
+    return torch.empty(w.shape, dtype=w.dtype, device=w.device).copy_(w)
 
 
 def materialized(t: Tensor) -> Tensor:
     """The value through all of our layers."""
+    if isinstance(t, Shell) and _is_traced_from_above():
+        return _copied(t)
     if not is_recorded([t]):
         return fully_dense(t)
     shared = False

@@ -10,7 +10,9 @@ import torch
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
 from ..rules import RuleTable, arguments_for
 from .dense import is_transposed, transposed, value_of
-from .shells import Shell, Spec, as_view_of, form_of, is_lazy, rebuilt, whole
+from .forms import stand_in
+from .shells import Shell, Spec, as_view_of, form_of, is_encoded, is_lazy, rebuilt, whole
+from .structural import restrided
 from .watching import report
 
 Tensor = torch.Tensor
@@ -69,13 +71,25 @@ def _first_accepting(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
         if len(plan.returned) == 1 and plan.returned[0]:
             return plan.get(plan.returned[0], args, kwargs)
         if plan.is_view and plan.decompose is None:
-            return map_tensors(lambda t: _as_view(t, args[0]), out)
+            return _as_views(plan, args, kwargs, out)
         return out
     return NotImplemented
 
 
-def _as_view(t: Tensor, base: Tensor) -> Tensor:
-    return as_view_of(rebuilt(t, {}), base) if isinstance(t, Shell) else t
+def _as_views(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
+    """Gives the results of a view rule the strides and the base that such a view has."""
+    base = args[0]
+    metas = tensors_in([plan.call(stand_in(form_of(base)), *args[1:], **kwargs)], {})
+
+    def as_view(t: Tensor) -> Tensor:
+        meta = next(metas)
+        if not isinstance(t, Shell):
+            return t
+        if is_encoded(t) and not is_lazy(t) and t.shape == meta.shape:
+            return as_view_of(restrided(t, torch.empty_like(meta).stride()), base)
+        return as_view_of(rebuilt(t, {}), base)
+
+    return map_tensors(as_view, out)
 
 
 def _as_linear(plan: Plan, args: Args, kwargs: Kwargs) -> Any:

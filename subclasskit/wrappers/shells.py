@@ -1,4 +1,4 @@
-"""What a wrapper is made of: facts about its class, and a tensor with no data around its fields.
+"""What a wrapper is made of: facts about its class, and a tensor that shows its metadata.
 
 Nothing here records gradients or runs the user's code.
 """
@@ -122,6 +122,19 @@ def core_of(t: Tensor) -> Tensor:
     return t
 
 
+def is_traced(t: Tensor) -> bool:
+    """Whether `t` is a compiler's stand-in."""
+    while isinstance(t, Shell):
+        t = next(iter(tensors_of(t).values()))
+    return _torch.is_fake(t)
+
+
+def is_empty(t: Tensor) -> bool:
+    """Whether `t` has no elements. A shard may not, and few encodings allow for that."""
+    count = t.numel()
+    return isinstance(count, int) and count == 0
+
+
 def can_wrap(t: Tensor) -> bool:
     """Whether a transparent wrapper can stand for `t`, which needs sizes and strides."""
     return t.layout is torch.strided and not t.is_nested and not t.is_quantized
@@ -131,6 +144,7 @@ def make(spec: Spec, form: Form, values: Mapping[str, Any], base: Form | None = 
     """A wrapper with this metadata and these fields; a lazy view if `base` is given."""
     shape, stride, dtype, device, offset, conj, neg = form
     w = _torch.make_shell(spec.cls, shape, stride, offset, None, dtype, torch.strided, device)
+    # Autograd reads these bits from the wrapper; without them complex gradients are wrong.
     if conj:
         _torch.set_conj(w, True)
     if neg:
@@ -142,39 +156,42 @@ def make(spec: Spec, form: Form, values: Mapping[str, Any], base: Form | None = 
 
 
 def wrap(spec: Spec, inner: Tensor, statics: Mapping[str, Any]) -> Shell:
-    """A transparent wrapper around `inner`. Nearly every operator ends here, so it is spelt out."""
-    w = _torch.make_shell(
-        spec.cls,
-        inner.shape,
-        inner.stride(),
-        inner.storage_offset(),
-        None,
-        inner.dtype,
-        torch.strided,
-        inner.device,
-    )
-    # Autograd reads these bits from the wrapper; without them complex gradients are wrong.
-    if inner.is_conj():
-        _torch.set_conj(w, True)
-    if inner.is_neg():
-        _torch.set_neg(w, True)
+    """A transparent wrapper around `inner`."""
+    if type(inner) is Tensor:
+        # It shares the memory, version counter and conjugate bit of `inner`, so code that goes
+        # round dispatch, such as `plain.data = wrapper`, finds the values where it expects them.
+        w = _torch.make_alias(spec.cls, inner)
+    else:
+        w = _around_subclass(spec, inner)
     state = w.__dict__
     state[spec.inner] = inner
     for name in spec.static_names:
         state[name] = statics[name]
-    if type(inner) is not Tensor:
-        for layer in stack_of(inner):
-            if layer._sk_spec not in spec.covered:
-                spec.covered.add(layer._sk_spec)
-                if layer._sk_spec.sees_functions:
-                    see_functions(spec)
     return w
+
+
+def _around_subclass(spec: Spec, inner: Tensor) -> Shell:
+    if not isinstance(inner, Shell):
+        return make(spec, form_of(inner), {})
+    for layer in stack_of(inner):
+        if layer._sk_spec not in spec.covered:
+            spec.covered.add(layer._sk_spec)
+            if layer._sk_spec.sees_functions:
+                see_functions(spec)
+    if is_traced(inner):
+        # Aliasing it would fix its symbolic sizes.
+        w = make(spec, form_of(inner), {})
+        _torch.share_storage(w, inner)
+        return w
+    with _torch.NoDispatch(), _torch.NoSubclassFunctions():
+        return _torch.make_alias(spec.cls, inner)
 
 
 def see_functions(spec: Spec) -> None:
     """Gives `__torch_function__` to a class and to those around it. It slows every attribute."""
     if not spec.sees_functions:
         spec.sees_functions = True
+        spec.routes.clear()
         spec.cls.__torch_function__ = classmethod(spec.cls._sk_on_functions)  # type: ignore[assignment]
         for other in SPECS:
             if spec in other.covered or issubclass(other.cls, spec.cls):
@@ -196,6 +213,8 @@ def whole(w: Shell) -> Shell:
 
 def as_view_of(view: Shell, base: Tensor) -> Shell:
     """Makes a new wrapper pass for a view of `base`."""
+    if view._sk_spec.transparent and type(inner_of(view)) is Tensor:
+        return view
     # Autograd gives a view its base's version counter, which an inference tensor cannot take.
     if view.is_inference() != base.is_inference():
         with _torch.InferenceMode(base.is_inference()):

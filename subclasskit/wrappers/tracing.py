@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import fields, registry
+from .. import _torch, fields, registry
 from .dense import fully_dense
 from .forms import device_of, infer
 from .ruling import RULES
@@ -21,6 +21,7 @@ from .shells import (
     form_of,
     inner_of,
     make,
+    stack_of,
     statics_of,
     tensors_of,
     wrap,
@@ -67,7 +68,7 @@ def flatten(w: Shell) -> tuple[list[str], Any]:
     if base is not None:
         form = form_of(w)
         order = sorted(range(len(base.shape)), key=lambda d: (base.stride[d], base.shape[d] != 1))
-        view = (tuple(order), base.dtype, int(form.offset), form.conj, form.neg)
+        view = (tuple(order), base.dtype, form.offset, form.conj, form.neg)
     return list(tensors_of(w)), (statics, w.dtype, view)
 
 
@@ -87,12 +88,23 @@ def unflatten(
         return make(spec, form, values)
 
     order, base_dtype, offset, conj, neg = view
+    # A graph returns symbolic sizes and strides but no offset, so a view that leaves it fixes one.
+    offset = int(offset)
     base_shape = infer(spec, values).shape
     base_stride, step = [1] * len(order), 1
     for dim in order:
         base_stride[dim], step = step, step * torch.sym_max(base_shape[dim], 1)
     base = Form(base_shape, tuple(base_stride), base_dtype, form.device)
     return make(spec, form._replace(offset=offset, conj=conj, neg=neg), values, base)
+
+
+def alias_stand_in(w: Shell, storage: torch.UntypedStorage) -> None:
+    """The compiler tells its stand-in for a wrapper whose memory the real one shares."""
+    if storage.device != w.device:
+        # It is the fake storage of the tensor inside, which a wrapper cannot be set to. All the
+        # wrappers that are given it share one of their own instead.
+        storage = vars(storage).setdefault("_sk_shells", w.untyped_storage())
+    _torch.set_shell_storage(w, storage)
 
 
 def cache_key(t: Tensor) -> str:
@@ -113,12 +125,33 @@ def cache_key(t: Tensor) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
+def expected_tangent(w: Shell) -> Tensor:
+    """The kind of gradient to trace a backward for, when `w` is an output of the forward.
+
+    Any gradient can be made plain, and a plain or missing one cannot be made anything else. So it
+    is plain unless that would keep a class's rules from seeing it.
+    """
+    layers = [layer for layer in stack_of(w) if layer._sk_spec.transparent]
+    if any(layer._sk_spec.has_rules or layer._sk_run is not None for layer in layers):
+        return w
+    dense = torch.ops.aten.detach.default(fully_dense(w))
+    if not hasattr(dense, "__tensor_flatten__"):
+        # The caller goes on to look for inner tensors.
+        dense.__tensor_flatten__ = _no_inner_tensors  # type: ignore[attr-defined]
+    return dense
+
+
+def _no_inner_tensors() -> tuple[list[str], None]:
+    return [], None
+
+
 def as_tangent(w: Shell, context: Any, expected: Any) -> Tensor | None:
     """A gradient in the form that a compiled backward was traced for, or None if it cannot be."""
-    if expected is Tensor:
-        return fully_dense(w)
     spec = w._sk_spec if expected is None else getattr(expected, "_sk_spec", None)
-    if spec is None or not spec.transparent:
+    if spec is None:
+        dense = fully_dense(w)
+        return dense if expected is Tensor or type(dense) is expected else None
+    if not spec.transparent:
         return None
     inner = inner_of(w) if w._sk_spec is spec else w
     return unflatten(spec, {spec.inner: inner}, context, None, None)

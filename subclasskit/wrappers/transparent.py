@@ -87,7 +87,7 @@ def run(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
         if base is not first:
             return out
         if type(out) is Tensor:
-            return as_view_of(wrap(spec, out, statics), base)
+            return wrap(spec, out, statics)
         return map_tensors(lambda t: as_view_of(wrap(spec, t, statics), base), out)
     elif type(out) is Tensor and can_wrap(out):
         return wrap(spec, out, statics)

@@ -17,20 +17,28 @@ from .shells import Shell
 _KEY = "subclasskit.fallbacks"
 
 
+def _watchers() -> tuple[Counter[Any] | None, ...]:
+    return _torch.thread_value(_KEY, ())
+
+
 @contextlib.contextmanager
-def _watching(watcher: Counter[Any] | None) -> Iterator[None]:
-    before = _torch.thread_value(_KEY, ())
-    _torch.set_thread_value(_KEY, (*before, watcher))
+def _watched_by(*watchers: Counter[Any] | None) -> Iterator[None]:
+    before = _watchers()
+    _torch.set_thread_value(_KEY, watchers)
     try:
         yield
     finally:
         _torch.set_thread_value(_KEY, before)
 
 
+def unwatched() -> contextlib.AbstractContextManager[None]:
+    return _watched_by()
+
+
 @contextlib.contextmanager
 def strict() -> Iterator[None]:
     """Inside the block, an operator that would run on a wrapper's dense value raises instead."""
-    with _watching(None):
+    with _watched_by(*_watchers(), None):
         yield
 
 
@@ -38,13 +46,13 @@ def strict() -> Iterator[None]:
 def fallbacks() -> Iterator[Counter[Any]]:
     """Counts, by operator overload, the calls in the block that ran on a wrapper's dense value."""
     seen: Counter[Any] = Counter()
-    with _watching(seen):
+    with _watched_by(*_watchers(), seen):
         yield seen
 
 
 def report(plan: Plan, w: Shell) -> None:
     """Tells the watchers that `plan`'s operator is about to use the dense value of `w`."""
-    watchers = _torch.thread_value(_KEY, ())
+    watchers = _watchers()
     if None in watchers:
         raise DispatchError(_missing_rule(plan, w))
     for seen in watchers:

@@ -16,6 +16,7 @@ from .shells import (
     can_wrap,
     form_of,
     inner_of,
+    is_empty,
     make,
     statics_of,
     tensors_of,
@@ -55,6 +56,8 @@ def require_writable(w: Shell, writer: object) -> None:
 def encoded_like(w: Shell, dense: Tensor) -> Shell:
     """`dense` in the encoding of the whole wrapper `w`, with the metadata of `dense`."""
     spec = w._sk_spec
+    if is_empty(dense) and (dense.shape, dense.dtype) == (w.shape, w.dtype):
+        return w
     with torch.no_grad(), _torch.NoAutocast():
         new = w.reencode(dense.detach() if dense.requires_grad else dense)  # type: ignore[attr-defined]
     if not isinstance(new, Shell) or new._sk_spec is not spec or new._sk_base is not None:

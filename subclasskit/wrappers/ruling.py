@@ -11,7 +11,7 @@ from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
 from ..rules import RuleTable, arguments_for
 from .dense import is_transposed, transposed, value_of
 from .forms import stand_in
-from .shells import Shell, Spec, as_view_of, form_of, is_encoded, is_lazy, rebuilt, whole
+from .shells import Shell, Spec, as_view_of, form_of, is_encoded, is_lazy, is_wrapper, rebuilt, whole
 from .structural import restrided
 from .watching import report
 
@@ -79,6 +79,8 @@ def _first_accepting(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 def _as_views(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
     """Gives the results of a view rule the strides and the base that such a view has."""
     base = args[0]
+    if not is_encoded(base):
+        return map_tensors(lambda t: as_view_of(rebuilt(t, {}), base) if is_wrapper(t) else t, out)
     metas = tensors_in([plan.call(stand_in(form_of(base)), *args[1:], **kwargs)], {})
 
     def as_view(t: Tensor) -> Tensor:

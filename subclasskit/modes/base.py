@@ -153,7 +153,7 @@ class Mode(_torch.TorchDispatchMode):
             if call is None or self._sk_selects:
                 return self._sk_handle(op, args, kwargs or {})
             if kwargs:
-                out = call(*args, **kwargs)
+                out = plan_of(op).call(*args, **kwargs)
             else:
                 out, kwargs = call(*args), {}
             for observe in self._sk_observers or (self.observe,):

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _torch_modes as _torch
-from ..operators import Args, Kwargs, Plan, plan_of, tensors_in
+from ..operators import Args, Kwargs, Plan, overloads, plan_of, tensors_in
 
 if TYPE_CHECKING:
     from .base import Mode
 
-# The entry points of the operators that a mode is always shown, by identity.
+# The operators that a mode is always shown, by identity, each with a way to call it by position.
 SHOWN: dict[int, Callable[..., Any]] = {}
 
 # Autograd handles `detach_` itself except in inference mode. The rest are attribute reads, which
@@ -48,12 +48,29 @@ def unpacked(mode: Mode, op: Any, args: Args, kwargs: Kwargs) -> Callable[..., A
     if is_hidden(plan):
         return op
     if plan.decompose is None:
-        SHOWN[id(op)] = plan.call
+        SHOWN[id(op)] = _quickest_call(plan)
         return None
     # A composite operator arrives whole when autograd, which would have split it, is off.
     if any(_torch.has_own_kernel(op, tensor) for tensor in tensors_in(args, kwargs)):
         return None
     return _under(mode, plan.decompose)
+
+
+def _quickest_call(plan: Plan) -> Callable[..., Any]:
+    """A tensor's own method parses its arguments in half the time that the operator takes.
+
+    It picks an overload by their types, so it is used only where all are plain tensors.
+    """
+    general, plain = plan.call, torch.Tensor
+    method: Any = getattr(plain, plan.name, None)
+    kinds = plan.types[: len(plan.positional)]
+    if torch.Tag.pointwise not in plan.op.tags or plan.op not in (overloads(method) or ()):
+        return general
+    if kinds == ("Tensor",):
+        return lambda a: method(a) if type(a) is plain else general(a)
+    if kinds == ("Tensor", "Tensor"):
+        return lambda a, b: method(a, b) if type(a) is type(b) is plain else general(a, b)
+    return general
 
 
 def _under(mode: Mode, fn: Callable[..., Any]) -> Callable[..., Any]:

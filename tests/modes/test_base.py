@@ -66,6 +66,34 @@ def test_a_training_step_shows_what_a_hand_written_mode_sees():
     assert seen == expected.seen
 
 
+def elementwise_operators():
+    for name in dir(torch.Tensor):
+        packet = getattr(aten, name, None) if not name.startswith("__") else None
+        for overload in packet.overloads() if hasattr(packet, "overloads") else ():
+            op = getattr(packet, overload)
+            required = [str(a.type) for a in op._schema.arguments if not a.has_default_value()]
+            if torch.Tag.pointwise in op.tags and required in (["Tensor"], ["Tensor"] * 2):
+                yield op, len(required)
+
+
+@pytest.mark.parametrize("shape", [(), (2,)])
+def test_an_observer_passes_on_the_very_overload_that_it_was_given(shape):
+    checked = 0
+    for op, count in elementwise_operators():
+        for dtype in (torch.float32, torch.int64):
+            args = [torch.ones(shape, dtype=dtype) for _ in range(count)]
+            try:
+                with ByHand() as expected:
+                    op(*args)
+            except (RuntimeError, TypeError):
+                continue
+            with ByHand() as below, log(sink=[]):
+                op(*args)
+            assert below.seen == expected.seen
+            checked += 1
+    assert checked > 200
+
+
 def attend(layer):
     x = torch.randn(2, 3, 8)
     return layer(x, x * 2, x * 3)[0]

@@ -63,7 +63,8 @@ class Subject:
             raise Skip(f"{refused}: {describe(error)}") from error
         if not isinstance(made, torch.Tensor) or type(made) is torch.Tensor:
             raise Skip(f"{refused}: it returned a {type(made).__name__}, not a tensor subclass")
-        return made
+        # A parameter requires grad from the start, and each case decides that for itself.
+        return made.requires_grad_(False) if made.requires_grad and made.is_leaf else made
 
     def value(self, tensor: torch.Tensor) -> torch.Tensor:
         """A plain, dense copy of what `tensor` stands for now."""

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import subclasskit as sk
-from subclasskit.testing import isolation
+from subclasskit.testing import workers
 
 from .broken import Box, faulty, hang, leave, segfault
 
@@ -32,17 +32,45 @@ def test_a_hang_is_stopped():
 
 
 def test_a_new_interpreter_takes_a_lambda_and_a_local_class(monkeypatch):
-    monkeypatch.setattr(isolation, "can_fork", lambda: False)
+    monkeypatch.setattr(workers, "can_fork", lambda: False)
     local = faulty(aten.exp, segfault)
     (result,) = sk.check(lambda t: local(t), checks=CASES[:2])
     assert [case.status for case in result.cases] == ["passed", "crashed"]
 
 
-def test_a_factory_that_cannot_be_sent_is_an_error(monkeypatch):
-    monkeypatch.setattr(isolation, "can_fork", lambda: False)
+def test_a_factory_that_cannot_be_sent_runs_here_with_a_warning(monkeypatch):
+    monkeypatch.setattr(workers, "can_fork", lambda: False)
     lock = threading.Lock()
-    with pytest.raises(sk.SubclassError, match="isolate=False"):
-        sk.check(lambda t: lock and Box(t), checks="value")
+    with pytest.warns(UserWarning, match="without a worker"):
+        assert sk.check(lambda t: lock and Box(t), checks="value")
+
+
+def test_a_local_wrapper_is_never_checked_without_its_rules(monkeypatch):
+    @sk.tensor
+    class Negated:
+        opposite: torch.Tensor
+
+        def materialize(self):
+            return -self.opposite
+
+    @Negated.implements(aten.exp)
+    def _(x):
+        return x.opposite.exp()
+
+    def status():
+        return sk.check(lambda t: Negated(-t), checks="operators.exp")["operators"].status
+
+    assert status() == "wrong"
+    monkeypatch.setattr(workers, "can_fork", lambda: False)
+    with pytest.warns(UserWarning, match="Negated cannot be imported"):
+        assert status() == "wrong"
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="a fork may really be unusable")
+def test_a_fork_that_cannot_run_backward_is_noticed(monkeypatch):
+    assert workers.fork_works()
+    monkeypatch.setattr(torch.autograd, "backward", None)
+    assert not workers.fork_works()
 
 
 def test_an_interrupted_run_leaves_no_worker(tmp_path):

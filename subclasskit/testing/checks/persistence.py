@@ -12,7 +12,8 @@ import torch
 
 from ..outcomes import Skip, Wrong
 from ..values import inner_tensors, is_plain
-from .trial import Check, Layer, Trial, apply
+from ..workers import is_local
+from .trial import Case, Check, Layer, Trial, apply
 
 copying = Check("copying")
 saving = Check("saving")
@@ -46,8 +47,8 @@ def _needs_import(tensor: torch.Tensor) -> Iterator[None]:
     try:
         yield
     except (AttributeError, pickle.PicklingError) as error:
-        local = [kind for t in _nested(tensor) if "<locals>" in (kind := type(t).__qualname__)]
-        if any(f"{kind}'" in str(error) for kind in local):
+        local = [type(t).__qualname__ for t in _nested(tensor) if is_local(type(t))]
+        if any(f"{name}'" in str(error) for name in local):
             raise Skip(f"pickle cannot name the local class {local[0]}") from error
         raise
 
@@ -70,8 +71,19 @@ def _saved(tensor: torch.Tensor, weights_only: bool = False) -> torch.Tensor:
         return torch.load(file, weights_only=weights_only)
 
 
-copying.table(_copy, detach=lambda x: x.detach(), copy=copy.copy)
-copying.table(_separate_copy, clone=lambda x: x.clone(), deepcopy=copy.deepcopy, pickle=_pickled)
+def _by_operator(run: Callable[..., None], operator: Callable[..., torch.Tensor]) -> Case:
+    def case(trial: Trial) -> None:
+        if isinstance(trial.pair()[0], torch.nn.Parameter):
+            raise Skip("what an operator makes of a parameter need not keep its class")
+        run(trial, operator)
+
+    return case
+
+
+copying.cases["detach"] = _by_operator(_copy, lambda x: x.detach())
+copying.cases["clone"] = _by_operator(_separate_copy, lambda x: x.clone())
+copying.table(_copy, copy=copy.copy)
+copying.table(_separate_copy, deepcopy=copy.deepcopy, pickle=_pickled)
 saving.table(_copy, torch_save=_saved, weights_only=lambda x: _saved(x, weights_only=True))
 
 

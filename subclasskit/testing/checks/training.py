@@ -76,8 +76,8 @@ def _through_make(trial: Trial) -> None:
         made = trial.make(source.requires_grad_())
     except Exception as error:
         raise Skip("make refused a tensor that requires grad") from error
-    if not made.requires_grad:
-        raise Skip("make returns a tensor that does not require grad")
+    if not made.requires_grad or isinstance(made, torch.nn.Parameter):
+        raise Skip("make detaches its argument")
     backward(trial, apply(made, batch), backward(trial, apply(plain, batch)))
     got = gradient_of(source, "the argument of make")
     # The derivative of a lossy encoding is its own affair.

@@ -59,7 +59,9 @@ class Trial(Subject):
         compare_call(self, Call(function, samples))
 
     def layer(self, weight: torch.Tensor, *, trainable: bool = False) -> Layer:
-        return Layer(nn.Parameter(weight, requires_grad=trainable))
+        if not isinstance(weight, nn.Parameter):
+            weight = nn.Parameter(weight, requires_grad=trainable)
+        return Layer(weight.requires_grad_(trainable))
 
     def batch(self, rows: int = 4) -> torch.Tensor:
         """An input for `apply`."""
@@ -98,7 +100,7 @@ def apply(weight: torch.Tensor, batch: torch.Tensor) -> torch.Tensor:
 
 
 class Layer(nn.Module):
-    def __init__(self, weight: nn.Parameter) -> None:
+    def __init__(self, weight: torch.Tensor) -> None:
         super().__init__()
         self.weight = weight
 

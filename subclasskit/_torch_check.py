@@ -11,7 +11,8 @@ import torch
 
 def opinfo_database() -> list[Any]:
     """torch's operator samples. Importing them freezes the backend flags, which this undoes."""
-    flags, switch = vars(torch.backends.m), "__allow_nonbracketed_mutation_flag"  # type: ignore[attr-defined]
+    flags: Any = vars(torch.backends.m)  # type: ignore[attr-defined]
+    switch = "__allow_nonbracketed_mutation_flag"
     before = flags[switch]
     try:
         with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):

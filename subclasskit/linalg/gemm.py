@@ -24,6 +24,8 @@ def product(bias: Any, X: Tensor, W: Tensor, colmajor: bool, out: Tensor | None 
 
     batch = batch_shape(X, W)
     shape = (*batch, X.shape[-2], W.shape[-1])
+    plain: Any
+    biased: Any
     if W.dim() == 2:
         plain, biased, fold = torch.mm, torch.addmm, _fold_rows
     else:

@@ -14,6 +14,10 @@ _MERGE_FROM = 1 << 14
 # Up to this many elements a temporary result stays in cache, so copying it is cheaper than
 # calling BLAS once for each block, which is what torch does for a strided result.
 _CACHED_ELEMENTS = 1 << 17
+# Blocks up to this wide are bound by memory, not by arithmetic.
+_NARROW = 32
+# With fewer rows than this, packing a block costs BLAS as much as using it.
+_FEWEST_ROWS = 64
 
 
 def addmm(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> Tensor:
@@ -91,16 +95,26 @@ def _multiply(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
     if bias is not None:
         is_row = bias.shape == (blocks * n,)
         bias = bias.view(blocks, 1, n) if is_row else _split(bias.expand_as(out), blocks, n)
-    if out.numel() <= _CACHED_ELEMENTS and blocks > 1:
-        product = torch.bmm(X, W)
-        if bias is None:
-            target.copy_(product)
-        else:
-            torch.add(product, bias, out=target)
+    if out.numel() <= _CACHED_ELEMENTS:
+        _through_temporary(bias, X, W, target)
+    elif X.is_cpu and max(k, n) <= _NARROW and blocks > 1:
+        # Each block would walk all the rows for a cache line or two of each, so take them in bands.
+        step = max(_FEWEST_ROWS, _CACHED_ELEMENTS // out.shape[1])
+        bias = None if bias is None else bias.expand_as(target)
+        for start in range(0, out.shape[0], step):
+            band = (slice(None), slice(start, start + step))
+            _through_temporary(None if bias is None else bias[band], X[band], W, target[band])
     elif bias is None:
         torch.bmm(X, W, out=target)
     else:
         torch.baddbmm(bias, X, W, out=target)
+
+
+def _through_temporary(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
+    if bias is None:
+        out.copy_(torch.bmm(X, W))
+    else:
+        torch.add(torch.bmm(X, W), bias, out=out)
 
 
 def _matrix(X: Tensor) -> Tensor:

@@ -41,8 +41,9 @@ def _matmul(left: Tensor, right: Tensor) -> Any:
     if not _fits(left, right):
         return NotImplemented
     if not isinstance(left, BlockDiagonal):
-        ours = isinstance(right, BlockDiagonal)
-        return _times_blocks(None, left, right.blocks, right) if ours else NotImplemented
+        if not isinstance(right, BlockDiagonal):
+            return NotImplemented
+        return _times_blocks(None, left, right.blocks, right)
     if isinstance(right, BlockDiagonal):
         aligned = len(left.blocks) == len(right.blocks)
         if aligned and is_zero_off_block(left) and is_zero_off_block(right):

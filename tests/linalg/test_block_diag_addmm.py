@@ -63,7 +63,7 @@ def test_values_and_gradients_equal_the_dense_product(data, batch, blocks, k, n)
 @pytest.mark.parametrize(
     "rows, blocks, k, n",
     [(520, 32, 4, 4), (500, 37, 3, 2), (8200, 2, 1, 1), (600, 101, 2, 3), (700, 3, 40, 70)],
-    ids=["merged", "merged with a rest", "merged into one", "merged and strided", "strided"],
+    ids=["merged", "merged with a rest", "merged into one", "merged and in bands", "strided"],
 )
 def test_every_kernel(device, rows, blocks, k, n):
     biases = [None, (), (blocks * n,), (rows, 1), (rows, blocks * n), (2, 1, blocks * n)]
@@ -124,7 +124,7 @@ def test_out(layout, f_act):
 
 @pytest.mark.parametrize("alias", [0, 1])
 def test_out_may_be_an_operand(alias):
-    inputs = randn(2100, 64), randn(2100, 64), randn(2, 32, 32)
+    inputs = randn(2100, 80), randn(2100, 80), randn(2, 40, 40)
     expected = dense_addmm(*inputs)
     assert_close(sk.block_diag_addmm(*inputs, out=inputs[alias]), expected)
 
@@ -136,7 +136,7 @@ def test_the_result_can_be_changed_in_place():
 
 
 def test_out_needs_no_temporary():
-    bias, X, W, out = randn(64), randn(2100, 64), randn(2, 32, 32), randn(2100, 64)
+    bias, X, W, out = randn(80), randn(2100, 80), randn(2, 40, 40), randn(2100, 80)
     assert allocated_bytes(lambda: sk.block_diag_addmm(bias, X, W)) >= out.nbytes
     assert allocated_bytes(lambda: sk.block_diag_addmm(bias, X, W, out)) < out.nbytes / 10
 

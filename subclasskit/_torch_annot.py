@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.utils import _named_member_accessor
+from torch.utils import _pytree
 
 # ---------------------------------------------------------------------------------- annotations
 
@@ -77,6 +79,16 @@ def is_parameter_constructor(frame: FrameType) -> bool:
 def is_lending(frame: FrameType) -> bool:
     """Whether this is `functional_call` or `export` putting a tensor in a module or taking it."""
     return frame.f_code is _named_member_accessor.swap_tensor.__code__
+
+
+def register_mapping_pytree(cls: type, rebuilt: Callable[[Any, Any], Any]) -> None:
+    """Makes torch's pytrees look inside a dict subclass, which `rebuilt(keys, values)` builds."""
+    _pytree.register_pytree_node(
+        cls,
+        _pytree._dict_flatten,
+        lambda values, keys: rebuilt(keys, values),
+        flatten_with_keys_fn=_pytree._dict_flatten_with_keys,
+    )
 
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch import nn
 
 from .. import _torch_annot as _torch
 from .. import registry
+from ..parameters.combining import class_for, parts_of
 from ..parameters.state import (
     HOST_KEYS,
     STRIPPED,
@@ -61,7 +62,7 @@ class Slots(dict[str, Any]):
         self.waiting: dict[str, Annotations] = {}
         # For each `functional_call` under way, what it displaced and what it lent.
         self.loans: dict[str, list[tuple[Any, _Loan | None]]] = {}
-        _register_with_optree()
+        _register_as_pytree()
 
     def __setitem__(self, name: str, new: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
@@ -155,8 +156,15 @@ class _Loan:
     @classmethod
     def begin(cls, lent: torch.Tensor, held: Annotations) -> _Loan:
         loan = cls.by_tensor.get(id(lent)) or cls(lent)
-        apply_annotations(lent, _missing(lent, held))
-        loan.touched.update(*held.values())
+        wanted = _missing(lent, held)
+        changed = [
+            name
+            for values in wanted.values()
+            for name, value in values.items()
+            if name not in vars(lent) or vars(lent)[name] is not value
+        ]
+        apply_annotations(lent, wanted)
+        loan.touched.update(changed)
         loan.borrowers += 1
         cls.by_tensor[id(lent)] = loan
         return loan
@@ -166,7 +174,11 @@ class _Loan:
         if self.borrowers:
             return
         del self.by_tensor[id(self.lent)]
-        set_class(self.lent, self.cls)
+        # The call may have materialized a lazy parameter.
+        host, before = parts_of(type(self.lent)).host, parts_of(self.cls)
+        set_class(
+            self.lent, self.cls if host is before.host else class_for(host, before.annotations)
+        )
         for key in self.touched:
             if key in self.state:
                 vars(self.lent)[key] = self.state[key]
@@ -175,19 +187,20 @@ class _Loan:
 
 
 @functools.cache
-def _register_with_optree() -> None:
-    """optree takes a dict subclass for a leaf, which would break TorchOpt's optimizers."""
-    if importlib.util.find_spec("optree") is None:
-        return
-    optree = importlib.import_module("optree")
+def _register_as_pytree() -> None:
+    """Pytrees take a dict subclass for a leaf, which would break TorchOpt's optimizers."""
 
-    def flatten(slots: Slots) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
+    def rebuilt(names: Any, values: Any) -> Slots:
+        return Slots(zip(names, values, strict=True))
+
+    def in_optree_order(slots: Slots) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
         # Sorted, as optree orders a dict, so that saved optimizer state still lines up.
         names = tuple(sorted(slots))
         return [slots[name] for name in names], names, names
 
-    def unflatten(names: tuple[str, ...], values: Any) -> Slots:
-        return Slots(zip(names, values, strict=True))
-
-    everywhere = vars(optree.registry)["__GLOBAL_NAMESPACE"]
-    optree.register_pytree_node(Slots, flatten, unflatten, namespace=everywhere)
+    _torch.register_mapping_pytree(Slots, rebuilt)
+    if importlib.util.find_spec("optree") is not None:
+        optree = importlib.import_module("optree")
+        # TorchOpt names no namespace, and optree gives the global one no public name.
+        everywhere = getattr(optree.registry, "__GLOBAL_NAMESPACE", "subclasskit")
+        optree.register_pytree_node(Slots, in_optree_order, rebuilt, namespace=everywhere)

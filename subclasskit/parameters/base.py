@@ -58,7 +58,7 @@ class AnnotatedParameter(nn.Parameter):
     __reduce_ex__ = copying.reduce
 
     @reprlib.recursive_repr()
-    def __repr__(self) -> str:
+    def __repr__(self) -> str:  # type: ignore[override]
         data = bare(self)
         set_requires_grad(data, self.requires_grad)
         calls = (

@@ -123,7 +123,7 @@ def _resolve(host: Any, given: frozenset[type]) -> type:
     if kept != given:
         return class_for(host, kept)
     annotations = tuple(sorted(kept, key=lambda cls: (registry.name_of(cls), id(cls))))
-    bases = annotations if host is None else (host, *annotations)
+    bases: tuple[Any, ...] = annotations if host is None else (host, *annotations)
     if len(bases) <= 1:
         return bases[0] if bases else nn.Parameter
     _refuse_shared_names(bases)
@@ -176,6 +176,11 @@ def _refuse_shared_names(bases: tuple[type, ...]) -> None:
 
 
 def name_clash(first: type, second: type, name: str) -> DefinitionError:
+    if (first.__module__, first.__qualname__) == (second.__module__, second.__qualname__):
+        return DefinitionError(
+            f"{first.__name__} has been defined again, and the old and the new class both define "
+            f"`{name}`.\nBuild the model again, or remove the old annotation with sk.strip."
+        )
     return DefinitionError(
         f"{first.__name__} and {second.__name__} both define `{name}`, so one would hide the "
         f"other.\nRename it in {second.__name__}, or move it to a base class that they share."

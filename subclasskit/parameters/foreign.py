@@ -6,6 +6,7 @@ That code is handed a twin: an instance of its own class that shares the paramet
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import types
@@ -123,7 +124,7 @@ def _methods_that_test_types(host: type) -> dict[str, Any]:
             if torch.compiler.is_dynamo_compiling():
                 return method(self, *args, **kwargs)
             out = _call_on_twins(host, method, (self, *args), kwargs)
-            if isinstance(out, torch.Tensor) and out.grad_fn is not None:
+            if _has_history(out):
                 # Its gradient would end at a twin.
                 return method(self, *args, **kwargs)
             return out
@@ -135,7 +136,17 @@ def _methods_that_test_types(host: type) -> dict[str, Any]:
     return {
         name: on_twins(member)
         for name, member in members.items()
-        if inspect.isfunction(member)
-        and not name.startswith("_")
-        and "type" in member.__code__.co_names
+        if inspect.isfunction(member) and name == name.strip("_") and _calls_type(member)
     }
+
+
+def _calls_type(function: Callable[..., Any]) -> bool:
+    steps = dis.get_instructions(function)
+    return any(step.opname == "LOAD_GLOBAL" and step.argval == "type" for step in steps)
+
+
+def _has_history(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.grad_fn is not None
+    items = value.values() if isinstance(value, dict) else value
+    return isinstance(value, (list, tuple, dict)) and any(map(_has_history, items))

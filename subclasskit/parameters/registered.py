@@ -16,7 +16,7 @@ from .state import add_classes, is_bookkeeping, set_class
 _CONSTRUCTING: ContextVar[type | None] = ContextVar("constructing", default=None)
 
 
-def adopt(cls: type) -> None:
+def adopt(cls: Any) -> None:
     """Sends calls of `cls`, and of the subclasses that it already has, through `_call`."""
     cls.__class__ = _metaclass(type(cls))
     for subclass in cls.__subclasses__():

@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 from torch.func import functional_call, grad, vmap
+from torch.utils._pytree import tree_map
 
 import subclasskit as sk
 from tests.parameters.annotations import NoDecay, Sharded, saved_and_loaded
@@ -116,6 +117,19 @@ def test_a_lent_tensor_is_left_unmarked(make, x):
             functional_call(model, state, x)
     assert (type(lent), list(vars(lent))) == before and state["a"] is lent
     assert (type(model.a), type(model.b)) == (Sharded, NoDecay)
+
+
+def test_what_a_call_does_to_a_lent_parameter_stays():
+    model = sk.annotate(nn.LazyLinear(2), Sharded)
+    model.register_forward_hook(lambda module, *_: setattr(module.bias, "shard_dim", 7))
+    lent = {"weight": nn.UninitializedParameter(), "bias": model.bias}
+    functional_call(model, lent, torch.ones(3))
+    assert type(lent["weight"]) is nn.Parameter and model.bias.shard_dim == 7
+
+
+def test_torchs_pytrees_look_inside():
+    model = layer()
+    assert tree_map(torch.numel, model._parameters) == {"weight": 4, "bias": 2}
 
 
 def test_function_transforms_read_the_fields():

@@ -85,6 +85,12 @@ def test_what_cannot_be_combined(classes, message):
         sk.combine(*classes)
 
 
+def test_a_class_defined_again_says_so():
+    old, new = (sk.parameter(type("Again", (), {"run": print})) for _ in range(2))
+    with pytest.raises(sk.SubclassError, match="Again has been defined again"):
+        new(old(torch.ones(1)))
+
+
 def test_each_post_init_runs_once():
     calls = []
     first = sk.parameter(type("First", (), {"__post_init__": lambda self: calls.append(1)}))

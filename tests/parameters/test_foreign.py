@@ -45,6 +45,11 @@ def unit(request):
     return t
 
 
+def fake(request):
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return dense()
+
+
 def torchao_int8(request):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -70,7 +75,7 @@ OFFSETS = torch.tensor([0, 3, 8])
 KINDS = {
     "two": lambda request: TwoTensor(dense(), dense() * 2),
     "unit": unit,
-    "fake": lambda request: FakeTensorMode(allow_non_fake_inputs=True).from_tensor(dense()),
+    "fake": fake,
     "dtensor": dtensor,
     "torchao": torchao_int8,
     "quanto": quanto_int8,
@@ -123,7 +128,10 @@ def in_inference(p):
 
 def compiled(p):
     torch.compiler.reset()
-    return torch.compile(lambda w: F.linear(dense(), w), backend="aot_eager", fullgraph=True)(p)
+    # Quantized weights take part only in a product, and these two never meet a plain tensor.
+    alone = p.is_nested or hasattr(p, "placements")
+    use = (lambda w: w.sin() * 2) if alone else (lambda w: F.linear(dense(), w))
+    return torch.compile(use, backend="aot_eager", fullgraph=True)(p)
 
 
 USES = {
@@ -255,6 +263,23 @@ def test_a_field_cannot_take_the_name_of_an_inner_tensor():
     with pytest.raises(sk.SubclassError, match="TwoTensor and Clashing both define `a`"):
         sk.annotate(p, Clashing)
     assert type(p) is TwoTensor and torch.equal(p.a, dense())
+
+
+def test_a_method_that_tests_its_type_still_passes_gradients():
+    class Picky(TwoTensor):
+        @classmethod
+        def __torch_dispatch__(cls, func, types, args, kwargs):
+            assert all(t is Picky for t in types)
+            return super().__torch_dispatch__(func, types, args, kwargs)
+
+        def doubled(self):
+            return [self * 2], type(self).__name__
+
+    p = marked(Picky(dense(), dense()))
+    p.doubled()[0][0].sum().backward()
+    assert p.grad.a.eq(2).all()
+    with torch.no_grad():
+        assert p.doubled()[1] == "Picky"
 
 
 def test_quanto_writes_its_own_state_dict(request):

@@ -18,7 +18,7 @@ _CONSTRUCTING: ContextVar[type | None] = ContextVar("constructing", default=None
 
 def adopt(cls: Any) -> None:
     """Sends calls of `cls`, and of the subclasses that it already has, through `_call`."""
-    cls.__class__ = _metaclass(type(cls))
+    cls.__class__ = _metaclass(cls.__class__)
     for subclass in cls.__subclasses__():
         adopt(subclass)
 

@@ -62,7 +62,7 @@ def measure(shape: tuple[int, int, int, int], backward: bool) -> dict[str, float
         "einsum": job(einsum, W),
         "baddbmm": job(baddbmm, W),
     }
-    return compare(work, rounds=9)
+    return compare(work, rounds=15)
 
 
 def table(title: str, backward: bool) -> list[float]:

@@ -36,6 +36,10 @@ def autograd_kernel(op: Any, value: Any, function: type[KernelFunction]) -> Call
             below = keys & torch._C._after_autograd_keyset
             remaining[bits] = None if below.highestPriorityTypeId() in backends else below
         rest = remaining[bits]
+        # Applying the function costs as much as a small product, so only when it has a use.
+        recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if rest is None and not recorded and not in_transform():
+            return value(*args)
 
         def run() -> Any:
             with torch._C._AutoDispatchBelowAutograd():

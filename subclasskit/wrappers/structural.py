@@ -173,6 +173,9 @@ def _is_set_to(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     return all(t is other.__dict__[name] for name, t in tensors_of(w).items())
 
 
+# Their results alias their argument although their schemas do not say so, and `kron` writes to one.
+_UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+
 _BY_NAME: dict[str, Handler] = {
     "aten::clone": _to_copy,
     "aten::_to_copy": _to_copy,
@@ -192,7 +195,7 @@ def run(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     """The result if this is a structural operator on an encoded wrapper, else NotImplemented."""
     if not args or not is_encoded(args[0]) or plan.has_out or plan.decompose:
         return NotImplemented
-    if plan.is_view:
+    if plan.is_view or plan.qualified_name in _UNDECLARED_VIEWS:
         return lazy_view(plan, args, kwargs)
     handler = _BY_NAME.get(
         plan.qualified_name, _reshape_in_place if plan.changes_metadata else None

@@ -104,7 +104,8 @@ def alias_stand_in(w: Shell, storage: torch.UntypedStorage) -> None:
         # It is the fake storage of the tensor inside, which a wrapper cannot be set to. All the
         # wrappers that are given it share one of their own instead.
         storage = vars(storage).setdefault("_sk_shells", w.untyped_storage())
-    _torch.set_shell_storage(w, storage)
+    if w.untyped_storage() is not storage:
+        _torch.set_shell_storage(w, storage)
 
 
 def cache_key(t: Tensor) -> str:

@@ -20,6 +20,9 @@ from .unpacking import SHOWN, is_hidden, unpacked
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+DISPATCH = ("op", "args", "kwargs")
+OBSERVE = (*DISPATCH, "out")
+
 _RULES = RuleTable()
 _CONJUGATE, _NEGATIVE = _torch.DispatchKey.Conjugate, _torch.DispatchKey.Negative
 _set_excluded = _torch.set_key_excluded
@@ -98,12 +101,11 @@ class Mode(_torch.TorchDispatchMode):
         """Decorates `fn` so that each call runs under this mode."""
         require_plain_function(fn, f"{self!r} as a decorator")
 
-        @functools.wraps(fn)
         def decorated(*args: Any, **kwargs: Any) -> Any:
             with self:
                 return fn(*args, **kwargs)
 
-        return cast(F, decorated)
+        return standing_for(fn, decorated)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -200,10 +202,6 @@ class Mode(_torch.TorchDispatchMode):
         return out
 
 
-DISPATCH = ("op", "args", "kwargs")
-OBSERVE = (*DISPATCH, "out")
-
-
 def _always_has_result(plan: Plan) -> bool:
     returns = [str(result.type) for result in _torch.schema(plan.op).returns]
     # The accessors of jagged tensors give None although their schemas say Tensor.
@@ -249,6 +247,16 @@ def require_arguments(fn: Callable[..., Any], names: Sequence[str]) -> None:
             f"{getattr(fn, '__qualname__', fn)} does not take ({', '.join(names)}).\n"
             "Give it exactly these arguments by position, and put any options after a `*`."
         )
+
+
+def standing_for(fn: F, wrapper: Callable[..., Any]) -> F:
+    """`wrapper` with the name and public attributes of `fn`.
+
+    A compiled function's private ones would lead the compiler straight past the wrapper.
+    """
+    attributes = getattr(fn, "__dict__", {})
+    vars(wrapper).update({k: v for k, v in attributes.items() if not k.startswith("_")})
+    return cast(F, functools.update_wrapper(wrapper, fn, updated=()))
 
 
 def require_plain_function(fn: Any, user: str) -> None:

@@ -37,9 +37,13 @@ class FunctionMode(Mode):
         every = cls._sk_options.parameters.values()
         defaults = {p.name: p.default for p in every if p.default is not p.empty}
         self.options: Mapping[str, Any] = types.MappingProxyType(defaults | options)
-        # An attribute of the instance, which saves a Python frame for every operator.
-        handler = functools.partial(cls._sk_function, **options) if options else cls._sk_function
-        setattr(self, cls._sk_method, handler)
+        # This saves a Python frame for every operator, but would hide a subclass's override.
+        if "_sk_function" in vars(cls):
+            fn = cls._sk_function
+            setattr(self, cls._sk_method, functools.partial(fn, **options) if options else fn)
+
+    def _sk_call(self, *args: Any) -> Any:
+        return type(self)._sk_function(*args, **self.options)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), **self.options), ()
@@ -67,7 +71,7 @@ def _define(method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:
         "_sk_function": staticmethod(fn),
         "_sk_method": method,
         "_sk_options": inspect.Signature(options),
-        method: staticmethod(fn),
+        method: functools.partialmethod(FunctionMode._sk_call),
     }
     return type(name, (FunctionMode,), namespace, ops=ops, modules=modules)
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from .. import _torch_modes as _torch
 from ..errors import ArgumentError
-from .base import F, Mode, require_plain_function
+from .base import F, Mode, require_plain_function, standing_for
 from .blocks import Block, innermost
 from .recomputing import Record, members, open_records
 from .type_errors import HiddenTypeError
@@ -167,9 +166,7 @@ def carry(fn: F) -> F:
         return fn
     made_in = open_records()
 
-    # A module's attributes are not copied, as they would be a function's.
-    @functools.wraps(fn, updated=())
     def carried(*args: Any, **kwargs: Any) -> Any:
         return run_under(wanted, made_in, fn, args, kwargs)
 
-    return cast(F, carried)
+    return standing_for(fn, carried)

@@ -257,6 +257,15 @@ def test_modes_are_reentrant_and_decorate_functions():
     assert (sine.__name__, sine.__doc__) == ("sine", "Doc.")
 
 
+def test_a_function_mode_can_be_subclassed():
+    class Negated(scaled_sin):
+        def dispatch(self, op, args, kwargs):
+            return -super().dispatch(op, args, kwargs)
+
+    x = torch.randn(2)
+    assert_close(Negated(by=3)(torch.sin)(x), -3 * x.sin())
+
+
 def test_a_function_mode_can_be_copied_and_pickled():
     x = torch.randn(2)
     for twin in (copy.copy(scaled_sin(by=5)), pickle.loads(pickle.dumps(scaled_sin(by=5)))):

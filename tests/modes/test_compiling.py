@@ -124,11 +124,12 @@ def with_fused(x):
     return y + x.sin()
 
 
-@pytest.mark.parametrize("how", ["with", "fused", "decorated", "carried"])
+@pytest.mark.parametrize("how", ["with", "fused", "decorated", "around compiled", "carried"])
 def test_a_mode_entered_inside_a_compiled_function(how):
     with scaled_sin():
         carried = sk.carry(helper)
-    inner = scaled_sin()(helper) if how == "decorated" else carried
+    decorated = torch.compile(helper, backend="eager") if how == "around compiled" else helper
+    inner = carried if how == "carried" else scaled_sin()(decorated)
     written = {"with": with_statement, "fused": with_fused}
     f = Compiled(written.get(how, lambda x: x.cos() + inner(x) + x.sin()))
     alone = torch.compile(helper, backend=f.backend)

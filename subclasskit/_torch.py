@@ -3,19 +3,30 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
+import importlib
 import inspect
-from collections.abc import Callable
-from typing import Any
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from types import FrameType
+from typing import Any, TypeVar
 
 import torch
+from torch import nn
+from torch._functorch.utils import enable_single_level_autograd_function
 from torch._subclasses import fake_tensor
-from torch.utils import _python_dispatch
+from torch.nn.utils import _named_member_accessor
+from torch.utils import _python_dispatch, _pytree
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+# -------------------------------------------------------------------------------------- operators
+
 
 DispatchKey = torch._C.DispatchKey
-
-# ---------------------------------------------------------------------------------- operators
-
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -59,7 +70,27 @@ def loop_kernel(op: OpOverload) -> Callable[..., Any] | None:
     return functools.partial(op._op_dk, key)
 
 
-# ---------------------------------------------------------------------------- wrapper tensors
+def operator_path(value: object) -> str | None:
+    """Where an operator, a packet or a namespace such as `aten` lies under `torch.ops`."""
+    if isinstance(value, torch._ops._OpNamespace):
+        return value.name
+    is_operator = isinstance(value, (OpOverload, OpOverloadPacket))
+    return str(value) if is_operator else None
+
+
+def has_own_kernel(op: OpOverload, tensor: torch.Tensor) -> bool:
+    """Whether the tensor's backend has a kernel that takes the place of the composite one."""
+    backends = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+    key = (torch._C._dispatch_keys(tensor) & backends).highestPriorityTypeId()
+    return tensor.is_nested or torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key)
+
+
+def eager_kernel(op: HigherOrderOperator) -> Callable[..., Any]:
+    return op.py_kernels[DispatchKey.CompositeExplicitAutograd]
+
+
+# -------------------------------------------------------------------------------- wrapper tensors
+
 
 make_shell: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 make_alias: Callable[..., Any] = torch.Tensor._make_subclass
@@ -77,6 +108,68 @@ is_functorch_wrapped = torch._C._functorch.is_functorch_wrapped_tensor
 set_data: Callable[[Any, Any], None] = torch._C.TensorBase.data.__set__  # type: ignore[attr-defined]
 get_data: Callable[[Any], Any] = torch._C.TensorBase.data.__get__  # type: ignore[attr-defined]
 autocast_is_on = torch._C._is_any_autocast_enabled
+
+
+def set_shell_storage(shell: torch.Tensor, storage: torch.UntypedStorage) -> None:
+    with NoDispatch():
+        torch.Tensor.set_(shell, storage, shell.storage_offset(), shell.shape, shell.stride())
+
+
+_LAZY_BITS = (
+    torch._C.DispatchKeySet(DispatchKey.Conjugate)
+    | torch._C.DispatchKeySet(DispatchKey.Negative)
+    | torch._C.DispatchKeySet(DispatchKey.ZeroTensor)
+)
+
+
+def lazy_bits_honoured() -> Any:
+    """Turns back on the keys that resolve `conj()` and its kin, which dispatch turns off."""
+    return torch._C._ForceDispatchKeyGuard(
+        torch._C._dispatch_tls_local_include_set(),
+        torch._C._dispatch_tls_local_exclude_set() - _LAZY_BITS,
+    )
+
+
+def call_skipping_subclass(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the body of a torch function. From torch 2.12, the calls it makes are still seen."""
+    redispatch = getattr(torch.overrides, "redispatch_function", None)
+    if redispatch is not None and inspect.isfunction(function):
+        return redispatch(function, types, args, kwargs)
+    with NoSubclassFunctions():
+        return function(*args, **kwargs)
+
+
+def shell_of(t: torch.Tensor, cls: type) -> torch.Tensor:
+    """An instance of `cls` with the sizes and storage of `t` and no Python state."""
+    with NoDispatch(), torch._C.DisableTorchFunction():
+        return make_alias(cls, t, t.requires_grad)
+
+
+def take_geometry(t: torch.Tensor, source: torch.Tensor) -> None:
+    """Gives a wrapper the sizes and strides of `source` without telling its class."""
+    with NoDispatch(), torch._C.DisableTorchFunction():
+        meta = torch._C._meta_in_tls_dispatch_include()
+        torch._C._set_meta_in_tls_dispatch_include(True)
+        try:
+            t.as_strided_(source.shape, source.stride(), source.storage_offset())
+        finally:
+            torch._C._set_meta_in_tls_dispatch_include(meta)
+
+
+def overrides_dispatch(tensor: torch.Tensor) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The data of a subclass that holds its own, with none of its overrides run."""
+    with NoSubclassFunctions():
+        return torch.Tensor.detach(tensor)
+
+
+# ---------------------------------------------------------------------------- what a tensor holds
+
+# Exchanges what two tensor objects point to in C++, and nothing that they hold in Python.
+swap_payloads = torch._C._swap_tensor_impl
 
 
 def hooks_of(tensor: torch.Tensor) -> tuple[Any, Any]:
@@ -104,39 +197,52 @@ def put_first(hooks: Any, key: int, hook: Callable[..., Any]) -> None:
     hooks.update([(key, hook), *others])
 
 
-def set_shell_storage(shell: torch.Tensor, storage: torch.UntypedStorage) -> None:
-    with NoDispatch():
-        torch.Tensor.set_(shell, storage, shell.storage_offset(), shell.shape, shell.stride())
-
-
-def is_exporting() -> bool:
-    """Whether `torch.export` is recording operators above autograd and above wrappers."""
-    included = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
-    return included and not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.PreDispatch)
-
-
-def export_construction(wrapper: torch.Tensor, args: Any, kwargs: Any) -> None:
-    """Puts the constructor call that made `wrapper` into the graph being exported."""
-    from torch._export.wrappers import mark_subclass_constructor_exportable_experimental
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    __init__.__qualname__ = f"{type(wrapper).__name__}.__init__"
-    mark_subclass_constructor_exportable_experimental(__init__)(wrapper, *args, **kwargs)
-
-
 def version_of(tensor: torch.Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+def sharing_a_write_count(tensors: list[torch.Tensor]) -> set[int]:
+    """The ids of those that autograd counts writes to together, such as slices of one tensor."""
+    counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
+    before = [tensor._version for tensor in counted]
+    with torch.autograd._unsafe_preserve_version_counter(counted):
+        torch.autograd.graph.increment_version(counted)
+        return {id(t) for t, old in zip(counted, before, strict=True) if t._version > old + 1}
 
 
 def view_base(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor._base
 
 
+def storage_identity(t: torch.Tensor) -> int:
+    return t.untyped_storage()._cdata
+
+
+def use_count(t: torch.Tensor) -> int:
+    """How many references C++ holds to the tensor, the Python object's included."""
+    return torch._C.TensorBase._use_count(t)
+
+
+def detach_in_place(tensor: torch.Tensor) -> None:
+    """`detach_()` for views too. Graphs that saved the view keep it as it was."""
+    if tensor._is_view():
+        swap_payloads(tensor, tensor.detach())
+    else:
+        tensor.detach_()
+
+
+# -------------------------------------------------------------------------------- what is running
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a tracer's stand-in, or wraps one."""
     return type(tensor) is not torch.Tensor and fake_tensor.is_fake(tensor)
+
+
+def is_exporting() -> bool:
+    """Whether `torch.export` is recording operators above autograd and above wrappers."""
+    included = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
+    return included and not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.PreDispatch)
 
 
 def below_autograd() -> bool:
@@ -155,32 +261,36 @@ def in_func_transform() -> bool:
     return active and not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
 
 
+def in_transform() -> bool:
+    """Whether forward mode or a `torch.func` transform is on."""
+    return in_forward_ad() or torch._C._are_functorch_transforms_active()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return running_backward_id() != -1
 
 
-_LAZY_BITS = (
-    torch._C.DispatchKeySet(DispatchKey.Conjugate)
-    | torch._C.DispatchKeySet(DispatchKey.Negative)
-    | torch._C.DispatchKeySet(DispatchKey.ZeroTensor)
-)
-
-
-def lazy_bits_honoured() -> Any:
-    """Turns back on the keys that resolve `conj()` and its kin, which dispatch turns off."""
-    return torch._C._ForceDispatchKeyGuard(
-        torch._C._dispatch_tls_local_include_set(),
-        torch._C._dispatch_tls_local_exclude_set() - _LAZY_BITS,
+def is_unobserved(*tensors: torch.Tensor) -> bool:
+    """Whether no compiler, subclass, mode or transform would see an operator on `tensors`."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch.overrides.has_torch_function(tensors)
+        or any(torch._C._dispatch_keys(t).has(DispatchKey.Python) for t in tensors)
+        or mode_count()
+        or in_transform()
     )
 
 
-def call_skipping_subclass(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Runs the body of a torch function. From torch 2.12, the calls it makes are still seen."""
-    redispatch = getattr(torch.overrides, "redispatch_function", None)
-    if redispatch is not None and inspect.isfunction(function):
-        return redispatch(function, types, args, kwargs)
-    with NoSubclassFunctions():
-        return function(*args, **kwargs)
+def has_values(tensor: torch.Tensor) -> bool:
+    """Whether Python may branch on the tensor: it holds data, and no tracer would bake that in."""
+    tracers = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
+    return not (
+        torch.compiler.is_compiling()
+        or tensor.is_meta
+        or torch.jit.is_tracing()
+        or any(torch._C._get_dispatch_mode(key) is not None for key in tracers)
+        or is_fake(tensor)
+    )
 
 
 def thread_value(key: str, default: Any) -> Any:
@@ -194,3 +304,418 @@ def set_thread_value(key: str, value: Any) -> None:
         torch._C._stash_obj_in_tls(key, value)
     elif torch._C._is_key_in_tls(key):
         remove(key)
+
+
+# --------------------------------------------------------------------------------- who is calling
+
+
+def caller_frame(depth: int = 0) -> FrameType:
+    """The frame that called the function which asks, or one `depth` further out."""
+    return sys._getframe(depth + 2)
+
+
+def is_parameter_constructor(frame: FrameType) -> bool:
+    return frame.f_code is nn.Parameter.__new__.__code__
+
+
+def is_lending(frame: FrameType) -> bool:
+    """Whether this is `functional_call` or `export` putting a tensor in a module or taking it."""
+    return frame.f_code is _named_member_accessor.swap_tensor.__code__
+
+
+# The code, by identity, in which torch makes a plain tensor for a copy, a load or a lazy module.
+REBUILDING_CODE = frozenset(
+    id(fn.__code__)
+    for fn in (
+        torch.Tensor.__deepcopy__,
+        torch._utils._rebuild_tensor,
+        torch._utils._rebuild_tensor_v3,
+        torch._utils._rebuild_meta_tensor_no_storage,
+        torch.nn.UninitializedParameter.__new__,
+        torch.nn.UninitializedBuffer.__new__,
+        torch.nn.UninitializedParameter.materialize,
+    )
+)
+
+
+# ------------------------------------------------------------------------------------- parameters
+
+PARAMETER_FLAG = "_is_param"
+# What torch and transformers leave in a tensor's `__dict__` about that one object, by prefix.
+BOOKKEEPING = (PARAMETER_FLAG, "_sym_sizes_", "_sym_strides_", "_dynamo_", "_is_hf_initialized")
+
+# Their dispatch takes subclasses as they are, and DTensor's is much slower once it is overridden.
+_TAKE_SUBCLASSES = {
+    "torch._subclasses.fake_tensor.FakeTensor",
+    "torch._subclasses.functional_tensor.FunctionalTensor",
+    "torch.distributed.tensor.DTensor",
+    "torch.distributed.tensor._api.DTensor",
+    "torch.masked.maskedtensor.core.MaskedTensor",
+    "torch.nested._internal.nested_tensor.NestedTensor",
+}
+
+
+def dispatch_takes_subclasses(cls: type) -> bool:
+    return f"{cls.__module__}.{cls.__qualname__}" in _TAKE_SUBCLASSES
+
+
+def flag_as_parameter(t: torch.Tensor) -> None:
+    """Makes `isinstance(t, nn.Parameter)` true, as `nn.Parameter` does for a tensor subclass."""
+    t._is_param = True
+
+
+def allow_foreach(cls: type, like: type) -> None:
+    """Lets optimizers choose their foreach kernels for `cls` if they do for `like`."""
+    for_optimizers = sys.modules["torch.optim.optimizer"]._foreach_supported_types
+    for_utilities = sys.modules["torch.utils._foreach_utils"]._foreach_supported_types
+    if like in for_optimizers:
+        for_optimizers.append(cls)
+        for_utilities.append(cls)
+
+
+# ---------------------------------------------------------------------------------------- modules
+
+EXTRA_STATE_KEY = nn.modules.module._EXTRA_STATE_KEY_SUFFIX
+
+# The attributes under which `torch.compile` and `checkpoint_wrapper` hold a module.
+MODULE_SHELLS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def tensor_table(module: nn.Module, of_parameters: bool) -> dict[str, Any]:
+    return module._parameters if of_parameters else module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def customizes_state_dict(module: nn.Module) -> bool:
+    cls = type(module)
+    return bool(
+        module._state_dict_hooks
+        or module._state_dict_pre_hooks
+        or cls._save_to_state_dict is not nn.Module._save_to_state_dict
+        or cls.state_dict is not nn.Module.state_dict
+    )
+
+
+def load_post_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._load_state_dict_post_hooks.values())
+
+
+def no_incompatible_keys() -> Any:
+    """The second argument of a post hook of `load_state_dict`, after a load that matched."""
+    return nn.modules.module._IncompatibleKeys([], [])
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+# ---------------------------------------------------------------------------------------- pytrees
+
+flatten_pytree = _pytree.tree_flatten
+unflatten_pytree = _pytree.tree_unflatten
+
+
+def register_mapping_pytree(cls: type, rebuilt: Callable[[Any, Any], Any]) -> None:
+    """Makes torch's pytrees look inside a dict subclass, which `rebuilt(keys, values)` builds."""
+    _pytree.register_pytree_node(
+        cls,
+        _pytree._dict_flatten,
+        lambda values, keys: rebuilt(keys, values),
+        flatten_with_keys_fn=_pytree._dict_flatten_with_keys,
+    )
+
+
+# --------------------------------------------------------------------------------- the mode stack
+
+
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+mode_count = torch._C._len_torch_dispatch_stack
+push_mode = torch._C._push_on_torch_dispatch_stack
+pop_mode = functools.partial(torch._C._pop_torch_dispatch_stack, None)
+set_key_excluded = torch._C._dispatch_tls_set_dispatch_key_excluded
+
+
+def user_modes() -> list[Any]:
+    """This thread's modes, outermost first, less those such as fake mode that always run last."""
+    depth = mode_count()
+    if not depth:
+        return []
+    every = map(torch._C._get_dispatch_stack_at, range(depth))
+    return [mode for mode in every if not hasattr(mode, "_mode_key")]
+
+
+def allow_in_flex_attention(cls: type) -> None:
+    """Lets tensors of exactly this class be operands, by running the unfused kernel on them."""
+    from torch._higher_order_ops import flex_attention, flex_attention_backward
+
+    for op in (flex_attention, flex_attention_backward):
+        if cls not in op.python_key_table:
+            op.py_impl(cls)(eager_kernel(op))
+
+
+# ----------------------------------------------------------------------------------- the compiler
+
+
+_guards: Any = torch._C._dynamo.guards
+_eval_frame: Any = torch._C._dynamo.eval_frame
+
+# Sets this thread's compiler callback and returns the previous one; None turns the compiler off.
+set_compiler_callback = _eval_frame.set_eval_frame
+# Unlike torch.compiler.disable, this imports dynamo at the first call and not at definition.
+compiler_disabled = torch._disable_dynamo
+
+
+def never_compiled(*, callees: bool) -> Callable[[_F], _F]:
+    """Marks a function's frames as not for dynamo. Unlike `disable`, that costs nothing a call."""
+
+    def mark(fn: _F) -> _F:
+        action = _eval_frame._FrameAction
+        below = action.SKIP if callees else action.DEFAULT
+        strategy = _eval_frame._FrameExecStrategy(action.SKIP, below)
+        _eval_frame.set_code_exec_strategy(fn.__code__, strategy)
+        return fn
+
+    return mark
+
+
+@never_compiled(callees=False)
+def pause_compiler() -> Any:
+    """Turns the compiler off in this thread, and returns what `set_compiler_callback` restores."""
+    if torch.compiler.is_dynamo_compiling():
+        torch._dynamo.graph_break(msg="A subclasskit mode cannot be entered inside a graph.")
+    return set_compiler_callback(None)
+
+
+def guard_against_modes(wanted: bool) -> None:
+    """Whether code that was compiled with no mode fails its guards under one."""
+    foreign = _python_dispatch.is_in_any_mode_without_ignore_compile_internals()
+    _guards.set_is_in_mode_without_ignore_compile_internals(wanted or foreign)
+
+
+def compiler_stance() -> Any:
+    import torch._dynamo
+
+    return torch._dynamo.eval_frame._stance
+
+
+def set_compiler_stance(stance: Any) -> None:
+    torch._dynamo.eval_frame._set_stance(stance)
+
+
+def capturing_higher_order_operator() -> bool:
+    """Whether `torch.cond` or its like is calling `torch.compile` to capture its functions."""
+    utils = sys.modules.get("torch._higher_order_ops.utils")
+    if hasattr(utils, "_in_hop_compile"):
+        return utils._in_hop_compile()  # type: ignore[union-attr]
+    # Older versions have no flag for it, but turn this setting on for the time of the capture.
+    return torch._dynamo.config.allow_empty_graphs
+
+
+def import_compiler() -> None:
+    importlib.import_module("torch._dynamo")
+
+
+def export_construction(wrapper: torch.Tensor, args: Any, kwargs: Any) -> None:
+    """Puts the constructor call that made `wrapper` into the graph being exported."""
+    from torch._export.wrappers import mark_subclass_constructor_exportable_experimental
+
+    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        pass
+
+    __init__.__qualname__ = f"{type(wrapper).__name__}.__init__"
+    mark_subclass_constructor_exportable_experimental(__init__)(wrapper, *args, **kwargs)
+
+
+# ----------------------------------------------------------------------------- the autograd graph
+
+
+running_node: Callable[[], Any] = torch._C._current_autograd_node
+running_backward_id = torch._C._current_graph_task_id
+next_node_number = torch._C._autograd._get_sequence_nr
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def recomputed_regions() -> list[Any]:
+    """The running forwards that backward will run again.
+
+    Each is the frame of a non-reentrant checkpoint, or the autograd node of a reentrant one or of
+    a higher-order operator.
+    """
+    autograd = torch._C._autograd
+    regions: list[Any] = []
+    hooks = []
+    # Only the top of the stack of hooks can be read.
+    while top := autograd._top_saved_tensors_default_hooks(True):
+        hooks.append(top)
+        autograd._pop_saved_tensors_default_hooks()
+    for pack, unpack in reversed(hooks):
+        autograd._push_saved_tensors_default_hooks(pack, unpack)
+        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
+            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
+            regions.append(cells["frame"].cell_contents)
+    # An autograd.Function turns forward-mode gradients off, which is cheaper to see than frames.
+    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None:
+            code = frame.f_code
+            if code.co_name == "forward" and (
+                "Checkpoint" in code.co_qualname or "_higher_order_ops" in code.co_filename
+            ):
+                node = frame.f_locals.get("ctx")
+                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                    regions.append(node)
+            frame = frame.f_back
+    return regions
+
+
+def before_recomputation(region: Any, check: Callable[[], None]) -> None:
+    """Has `check` called before backward runs one of `recomputed_regions()` again."""
+    if isinstance(region, torch.autograd.function.BackwardCFunction):
+        region.register_prehook(lambda gradients: check())
+        return
+    recompute = region.recompute_fn
+
+    def checked(*args: Any) -> Any:
+        check()
+        return recompute(*args)
+
+    region.recompute_fn = checked
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(node_type: type) -> tuple[str, ...]:
+    return tuple(name for name in dir(node_type) if name.startswith("_raw_saved_"))
+
+
+def saved_by_node(node: Any) -> list[tuple[Any, bool]]:
+    """What a backward node has saved, not unpacked, and whether hooks have packed it."""
+    found = []
+    for name in _saved_names(type(node)):  # type: ignore[arg-type]
+        try:
+            saved = getattr(node, name)
+        except RuntimeError:
+            continue  # A custom function that has run before. If it saved anything, it will raise.
+        for one in saved if isinstance(saved, tuple | list) else (saved,):
+            if one is not None:
+                found.append((one.data, one.unpack_hook is not None))
+    return found
+
+
+# ------------------------------------------------------------------------------- autograd kernels
+
+# An autograd.Function that records for the current torch.func transform alone, as the autograd
+# kernel of a built-in operator does. The public class cannot be applied inside the dispatcher.
+KernelFunction = torch.autograd.function._SingleLevelFunction
+
+
+def autograd_kernel(op: Any, value: Any, function: type[KernelFunction]) -> Callable[..., Any]:
+    """A kernel for the Autograd key that differentiates `op`, whose backend kernel is `value`.
+
+    `function.forward(ctx, run, *args)` gets the result from `run()`. Unlike the kernel that
+    `torch.library.register_autograd` makes, this one serves forward mode and `torch.func` too.
+    """
+    apply = function.apply  # type: ignore[attr-defined]
+    backends = (DispatchKey.CPU, DispatchKey.CUDA)
+    # By the bits of a key set: the keys left after autograd, or None if only the backend is.
+    remaining: dict[int, torch.DispatchKeySet | None] = {}
+
+    @never_compiled(callees=True)
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        bits = keys.raw_repr()
+        if bits not in remaining:
+            below = keys & torch._C._after_autograd_keyset
+            remaining[bits] = None if below.highestPriorityTypeId() in backends else below
+        rest = remaining[bits]
+        # Applying the function costs as much as a small product, so only when it has a use.
+        recorded = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        if rest is None and not recorded and not in_transform():
+            return value(*args)
+
+        def run() -> Any:
+            with torch._C._AutoDispatchBelowAutograd():
+                # A second trip from Python through the dispatcher costs more than a small product.
+                return value(*args) if rest is None else op.redispatch(rest, *args)
+
+        if not torch._C._are_functorch_transforms_active():
+            return apply(run, *args)
+
+        # `apply` turns both kinds of gradient off, which would hide `op` from outer transforms.
+        reverse, forward = torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+
+        def run_for_outer_transforms() -> Any:
+            with (
+                torch.set_grad_enabled(reverse),
+                torch.autograd.forward_ad._set_fwd_grad_enabled(forward),
+            ):
+                return run()
+
+        with enable_single_level_autograd_function():
+            return apply(run_for_outer_transforms, *args)
+
+    return kernel
+
+
+@contextlib.contextmanager
+def saved_primals(ctx: Any) -> Iterator[list[torch.Tensor]]:
+    """For a `jvp` method: the saved tensors without their tangents, with forward mode on.
+
+    torch turns it off around `jvp`, so that a `torch.func.jvp` further out would silently get zero.
+    """
+    with torch.autograd.forward_ad._set_fwd_grad_enabled(True):
+        yield [torch._unpack_dual(t, 0)[0] for t in ctx.saved_tensors]
+
+
+# ---------------------------------------------------------------- optimizers and data parallelism
+
+
+def grad_scaler_factor(scaler: Any) -> torch.Tensor | None:
+    return getattr(scaler, "_scale", None)
+
+
+def is_fsdp1_parameter(param: torch.Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
+    """The parameters that a DistributedDataParallel reduces."""
+    return getattr(ddp, "_module_parameters", [])
+
+
+def ddp_is_reducing(ddp: Any) -> bool:
+    """Whether it has begun to reduce and still waits for some gradient."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
+    """The hooks of one kind, such as "step_pre" or "load_state_dict_post"."""
+    return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
+
+
+# ----------------------------------------------------------------------- torch's operator samples
+
+
+def opinfo_database() -> list[Any]:
+    """torch's operator samples. Importing them freezes the backend flags, which this undoes."""
+    flags: Any = vars(torch.backends.m)  # type: ignore[attr-defined]
+    switch = "__allow_nonbracketed_mutation_flag"
+    before = flags[switch]
+    try:
+        with warnings.catch_warnings(), torch.random.fork_rng(devices=[]):
+            from torch.testing._internal.common_methods_invocations import op_db
+    finally:
+        flags[switch] = before
+    return op_db

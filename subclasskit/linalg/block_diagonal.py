@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import _torch_linalg as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from ..wrappers import Wrapper, tensor
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _torch_linalg as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from . import checks, gemm, kernels, ops
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_linalg as _torch
+from .. import _torch
 from ..errors import DispatchError
 from .checks import batch_shape, compute_dtype
 

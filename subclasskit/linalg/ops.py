@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch_linalg as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from . import checks, kernels
 from .imports import after_import
@@ -190,9 +190,9 @@ def _register_flops(flop_counter: ModuleType) -> None:
 
 
 def _register(op: Any, value: Any, meta: Any, derivative: Any, vmap: Any) -> None:
-    _library.impl(op, _torch.never_compiled(value), "CompositeExplicitAutograd")
+    _library.impl(op, _torch.never_compiled(callees=True)(value), "CompositeExplicitAutograd")
     # Fake tensors use this too. `register_fake` would spend milliseconds on finding its caller.
-    _library.impl(op, _torch.never_compiled(meta), "Meta")
+    _library.impl(op, _torch.never_compiled(callees=True)(meta), "Meta")
     autograd = _torch.autograd_kernel(op, value, derivative)
     _library.impl(op, autograd, "Autograd", with_keyset=True)
     torch.library.register_vmap(op, vmap, lib=_library)

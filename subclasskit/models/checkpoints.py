@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_ckpt as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from ..parameters import annotations_of
 from . import exposures, files, snapshots, tensorfiles

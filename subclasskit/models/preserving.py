@@ -9,8 +9,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import nn
 
-from .. import _torch_annot as _torch
-from .. import registry
+from .. import _torch, registry
 from ..parameters.combining import class_for, parts_of
 from ..parameters.state import (
     HOST_KEYS,
@@ -35,7 +34,7 @@ def preserve(model: _Model) -> _Model:
     """
     require_module(model, "sk.preserve")
     for module in model.modules():
-        table = _torch.parameter_table(module)
+        table = _torch.tensor_table(module, True)
         # A scripted module keeps its parameters in C++.
         if isinstance(table, dict) and not isinstance(table, Slots):
             _torch.set_parameter_table(module, Slots(table))
@@ -46,7 +45,7 @@ def unpreserve(model: _Model) -> _Model:
     """Undoes `preserve`. The parameters keep the annotations that they have."""
     require_module(model, "sk.unpreserve")
     for module in model.modules():
-        table = _torch.parameter_table(module)
+        table = _torch.tensor_table(module, True)
         if isinstance(table, Slots):
             _torch.set_parameter_table(module, dict(table))
     return model

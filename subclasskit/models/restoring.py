@@ -12,7 +12,7 @@ from contextlib import ExitStack
 import torch
 from torch import nn
 
-from .. import _torch_ckpt as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from ..parameters.state import Annotations, annotations_of, apply_annotations
 from ..wrappers import is_wrapper

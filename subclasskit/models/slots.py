@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .. import _torch_ckpt as _torch
+from .. import _torch
 from ..parameters.state import snapshot
 
 

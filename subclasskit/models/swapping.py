@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_ckpt as _torch
+from .. import _torch
 from ..errors import ArgumentError, SubclassError
 from ..parameters.state import (
     annotations_of,

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, Self, TypeVar, cast
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from ..errors import ArgumentError, DefinitionError, DispatchError
 from ..operators import Plan, overloads, plan_of
 from ..rules import RuleTable, arguments_for, name_of, operator_rules

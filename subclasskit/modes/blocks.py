@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from ..errors import SubclassError
 from .compiling import STANCE
 from .recomputing import Record, members, open_records

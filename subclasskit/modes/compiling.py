@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from .recomputing import members
 from .shared import Shared
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from ..errors import DispatchError
 
 if TYPE_CHECKING:

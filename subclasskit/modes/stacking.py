@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from .base import F, Mode, require_plain_function, standing_for
 from .blocks import Block, innermost

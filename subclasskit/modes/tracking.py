@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from ..errors import SubclassError
 from .shared import Shared
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from ..operators import Args, Kwargs, Plan, overloads, plan_of, tensors_in
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_modes as _torch
+from .. import _torch
 from ..errors import ArgumentError, DispatchError
 from ..operators import Args, Kwargs, map_tensors, plan_of, tensors_in
 from ..wrappers import Wrapper, is_transparent, layers, tensor

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_annot as _torch
-from .. import registry
+from .. import _torch, registry
 from . import copying, foreign, registered, tracing
 from .combining import Parts, is_registered, parts_of
 from .constructing import construct, is_accelerate, new_parameter, split_arguments

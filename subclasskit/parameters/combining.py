@@ -13,8 +13,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_annot as _torch
-from .. import registry
+from .. import _torch, registry
 from ..errors import ArgumentError, DefinitionError
 from ..fields import Field
 
@@ -48,7 +47,7 @@ def add_annotation(cls: type, name: str | None, *, registered: bool) -> None:
     if registered:
         _REGISTERED.add(cls)
     _PARTS[cls] = Parts(None, (cls,))
-    if inspect.getattr_static(cls, "__torch_function__") is _torch.disabled_torch_function:
+    if inspect.getattr_static(cls, "__torch_function__") is _torch.no_torch_function:
         _torch.allow_foreach(cls, like=nn.Parameter)
 
 

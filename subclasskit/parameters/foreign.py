@@ -16,8 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_annot as _torch
-from .. import registry
+from .. import _torch, registry
 from .combining import parts_of
 from .state import has_dispatch
 
@@ -30,7 +29,7 @@ def overrides(host: Any) -> dict[str, Any]:
     if needs_twins:
         body["__torch_dispatch__"] = _dispatch(host)
         body.update(_methods_that_test_types(host))
-    if inspect.getattr_static(host, "__torch_function__") is not _torch.disabled_torch_function:
+    if inspect.getattr_static(host, "__torch_function__") is not _torch.no_torch_function:
         body["__torch_function__"] = _function(host, needs_twins)
     return body
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_annot as _torch
+from .. import _torch
 from .combining import is_registered, name_clash, parts_of
 from .constructing import construct, is_accelerate
 from .state import add_classes, is_bookkeeping, set_class

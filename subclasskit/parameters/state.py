@@ -9,8 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_annot as _torch
-from .. import registry
+from .. import _torch, registry
 from ..errors import ArgumentError
 from .combining import class_for, describe, fields_of, is_registered, name_clash, parts_of
 
@@ -94,7 +93,7 @@ def bare(t: torch.Tensor) -> torch.Tensor:
             )
         return out
     # Such a class is only Python state on an ordinary tensor, and may refuse `detach`.
-    with _torch.subclass_functions_off():
+    with _torch.NoSubclassFunctions():
         out = torch.Tensor.detach(t)
     set_class(out, host)
     ours = parts.field_names.union(loose_attributes(t) if parts.has_registered else ())

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_check as _torch
+from .. import _torch
 from ..errors import ArgumentError, SubclassError
 from . import isolation
 from .calls import Call, compare_call

@@ -8,8 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_check as _torch
-from .. import wrappers
+from .. import _torch, wrappers
 from ..errors import SubclassError
 
 # Wide enough for another order of summation, or for casting the fields and not their product.

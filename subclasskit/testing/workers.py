@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import _torch_check as _torch
+from .. import _torch
 from ..wrappers import Wrapper
 from .outcomes import describe
 

@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch_training as _torch
+from .. import _torch
 from ..errors import SubclassError
 from . import trees
 from .footprints import Footprints

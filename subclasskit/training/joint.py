@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .. import _torch_training as _torch
+from .. import _torch
 from ..errors import ArgumentError
 
 

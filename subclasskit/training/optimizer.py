@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch_training as _torch
+from .. import _torch
 from ..errors import ArgumentError, SubclassError
 from .factories import Factory, build, places_in
 from .footprints import Footprints
@@ -69,7 +69,7 @@ class ModuleOptimizer(JointOptimizer):
         keys = ("clip_value", "_model", "_places", "_surroundings")
         return super().__getstate__() | {key: vars(self)[key] for key in keys}
 
-    @_torch.never_compiled
+    @_torch.compiler_disabled
     def backward(
         self,
         loss: torch.Tensor | Sequence[torch.Tensor],

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from .. import _torch_training as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from . import trees
 from .copying import Copier

@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _torch_training as _torch
+from .. import _torch
 from ..errors import SubclassError
 
 T = TypeVar("T")
@@ -74,7 +74,7 @@ def reduced_by(ddp: DistributedDataParallel) -> Iterator[None]:
 
     def note(param: torch.Tensor) -> None:
         if (grad := param.grad) is not None:
-            local[id(param)] = param, weakref.ref(grad), _torch.write_count(grad)
+            local[id(param)] = param, weakref.ref(grad), _torch.version_of(grad)
 
     with contextlib.ExitStack() as hooks:
         for param in _torch.ddp_parameters(ddp):
@@ -88,7 +88,7 @@ def reduced_by(ddp: DistributedDataParallel) -> Iterator[None]:
             "Build it with find_unused_parameters=True."
         )
     untouched = (
-        param.grad is not None and param.grad is grad() and _torch.write_count(param.grad) == count
+        param.grad is not None and param.grad is grad() and _torch.version_of(param.grad) == count
         for param, grad, count in local.values()
     )
     if local and all(untouched):

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _torch_training as _torch
+from .. import _torch
 from ..errors import ArgumentError
 from . import trees
 
@@ -52,7 +52,7 @@ def checked(target: Any, caller: str) -> Any:
 def named_containers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     params, buffers = {}, {}
     for name, part in module.named_modules():
-        own_params, own_buffers = _torch.tensor_containers(part)
+        own_params, own_buffers = _torch.tensor_table(part, True), _torch.tensor_table(part, False)
         if len(own_params):
             params[name] = own_params
         if len(own_buffers):

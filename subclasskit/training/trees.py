@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch_training as _torch
+from .. import _torch
 
 Path = tuple[Any, ...]
 

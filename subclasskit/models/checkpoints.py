@@ -13,14 +13,16 @@ from .. import _torch
 from ..errors import ArgumentError
 from ..parameters import annotations_of
 from . import exposures, files, snapshots, tensorfiles
+from .batches import collector_paused
 from .contents import Writer, declared_extra_state
 from .restoring import restore
 from .selection import require_module
-from .slots import Entry, Slot, every_slot, every_tensor, with_extra_state
+from .slots import Entry, Slot, every_module, every_slot, every_tensor, with_extra_state
 
 __all__ = ["load", "save"]
 
 
+@collector_paused()
 def save(model: nn.Module, path: files.Path) -> None:
     """Writes the model's parameters, buffers and extra state to one safetensors file.
 
@@ -63,6 +65,7 @@ def save(model: nn.Module, path: files.Path) -> None:
     tensorfiles.write(path, tensors, header)
 
 
+@collector_paused()
 def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cpu") -> nn.Module:
     """Makes the model's parameters, buffers and extra state what `sk.save` stored; returns it.
 
@@ -79,7 +82,8 @@ def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cp
         stack.enter_context(torch.no_grad())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
-        restore(model, tensorfiles.TensorFile(path), path, device)
+        file = tensorfiles.TensorFile(path, stack.enter_context(files.opened(path)))
+        restore(model, file, path, device)
     return model
 
 
@@ -113,12 +117,13 @@ def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str,
 
 def _state(model: nn.Module) -> tuple[dict[str, Slot], dict[str, nn.Module]]:
     """The model's slots and modules with extra state, if these are all the state that it has."""
-    if not any(map(_torch.customizes_state_dict, model.modules())):
-        return every_slot(model), with_extra_state(model)
+    modules = every_module(model)
+    if not any(_torch.customizes_state_dict(module) for _, module in modules):
+        return every_slot(modules), with_extra_state(modules)
 
     # This also runs the hooks that bring the parameters up to date.
     state = model.state_dict(keep_vars=True)
-    slots, extra_state = every_slot(model), with_extra_state(model)
+    slots, extra_state = every_slot(modules), with_extra_state(modules)
     held = {_memory(slot.get()) for slot in slots.values()}
     for key, value in state.items():
         # A hook that only renames, converts or slices what is in a slot loses nothing.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from .. import _torch
 from ..errors import ArgumentError
 from ..wrappers import is_wrapper, take_apart
 from . import files, snapshots
+from .batches import Undo
 from .contents import Reader, Writer
 from .exposing import Fields, expose
 from .matching import check_shape
@@ -55,12 +55,12 @@ def recorded(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, An
     return records
 
 
-def repeat(model: nn.Module, file: TensorFile, device: torch.device, undo: ExitStack) -> list[str]:
+def repeat(model: nn.Module, file: TensorFile, device: torch.device, undo: Undo) -> list[str]:
     """Exposes what the file has exposed. Returns the names whose real parameters that replaced."""
     records = files.expect(file.header["exposed"], dict, '"exposed"')
     if not records:
         return []
-    slots, holders, replaced = every_slot(model), _holders(model), []
+    slots, holders, replaced = every_slot(every_module(model)), _holders(model), []
     chosen: dict[tuple[str, ...], set[int]] = defaultdict(set)
     for name, record in records.items():
         node, names = {"wrapper": record["wrapper"]}, [name, *record["tied"]]
@@ -82,7 +82,7 @@ def repeat(model: nn.Module, file: TensorFile, device: torch.device, undo: ExitS
     return replaced
 
 
-def _undo_exposing(slot: Slot, undo: ExitStack) -> None:
+def _undo_exposing(slot: Slot, undo: Undo) -> None:
     """`remove_parametrizations` would not bring back the parameter, nor its place in the order."""
     module, key, cls = slot.module, slot.key, type(slot.module)
     table = _torch.tensor_table(module, True)

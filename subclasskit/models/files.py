@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import stat
@@ -51,10 +52,9 @@ def replacing(path: str) -> Iterator[str]:
             os.unlink(draft)
 
 
-def read_bytes(path: str, limit: int = -1) -> bytes:
+def opened(path: str) -> io.BufferedReader:
     try:
-        with open(path, "rb") as file:
-            return file.read(limit)
+        return open(path, "rb")
     except OSError as error:
         raise ArgumentError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from error
 
@@ -67,7 +67,10 @@ def parse_header(text: str | bytes, kind: str, path: str) -> dict[str, Any]:
     """The JSON object in `text`, if it is of this kind and of a version that we know."""
     try:
         # Given bytes, json finds the encoding itself and skips a byte order mark.
-        header = json.loads(text, object_pairs_hook=_without_repeats)
+        # A manifest may have been edited by hand.
+        header = json.loads(
+            text, object_pairs_hook=_without_repeats if kind == "manifest" else None
+        )
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
         raise ArgumentError(

@@ -15,20 +15,22 @@ from ..errors import ArgumentError, SubclassError
 from ..parameters.state import Annotations, annotations_of, apply_annotations, snapshot
 from ..wrappers import layers
 from . import files, snapshots
+from .batches import Undo, collector_paused
 from .contents import Reader, Writer, bare_class
 from .preserving import preserve
 from .selection import require_module
-from .slots import Slot, every_slot, every_tensor, find_moved
+from .slots import Slot, every_module, every_slot, every_tensor, find_moved
 from .summaries import brief
 from .tensorfiles import DTYPE_NAMES, DTYPES, raw_bytes, resolved
 
 __all__ = ["Manifest", "manifest"]
 
 
+@collector_paused()
 def manifest(model: nn.Module) -> Manifest:
     """Records the annotations and ties of the model's parameters, by name."""
     require_module(model, "sk.manifest")
-    entries = every_tensor(every_slot(model))
+    entries = every_tensor(every_slot(every_module(model)))
     names = {id(entry.tensor): entry.names[0] for entry in entries}
     annotations, ties = {}, []
     for entry in entries:
@@ -87,7 +89,7 @@ class Manifest:
         """
         require_module(model, "Manifest.apply")
         current = _Current(model)
-        with contextlib.ExitStack() as undo:
+        with Undo() as undo:
             for names in self.ties:
                 _tie([slot for slot in map(current.slot, names) if slot is not None], undo)
             current = _Current(model)
@@ -102,7 +104,6 @@ class Manifest:
                     annotate_undoably(param, lost, name, undo)
             if self.annotations:
                 preserve(model)
-            undo.pop_all()
         return self.diff(model)
 
     def save(self, path: files.Path) -> None:
@@ -124,9 +125,11 @@ class Manifest:
     def load(cls, path: files.Path) -> Manifest:
         """Reads what `save` wrote. The classes that it names must be defined already."""
         path = files.checked_path(path, "Manifest.load")
-        if files.read_bytes(path, 10)[4:] == b'\0\0\0\0{"':
-            raise ArgumentError(f"{path} is a safetensors file, not a manifest.\nUse sk.load.")
-        header = files.parse_header(files.read_bytes(path), "manifest", path)
+        with files.opened(path) as file:
+            # The high bytes of the header's length, and the header's start.
+            if file.peek()[4:10] == b'\0\0\0\0{"':
+                raise ArgumentError(f"{path} is a safetensors file, not a manifest.\nUse sk.load.")
+            header = files.parse_header(file.read(), "manifest", path)
         reader = Reader(_from_inline)
         with files.parsing(path):
             nodes = files.expect(header["annotations"], dict, '"annotations"')
@@ -151,7 +154,7 @@ class _Current:
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
-        self._slots: dict[str, Slot | None] = dict(every_slot(model))
+        self._slots: dict[str, Slot | None] = dict(every_slot(every_module(model)))
         self._names = {id(slot.get()): name for name, slot in self._slots.items() if slot}
 
     def slot(self, name: str) -> Slot | None:
@@ -195,7 +198,7 @@ class _Current:
                 yield f"{cls.__name__}.{key} was {brief(value)} and is now {brief(now[key])}"
 
 
-def _tie(slots: list[Slot], undo: contextlib.ExitStack) -> None:
+def _tie(slots: list[Slot], undo: Undo) -> None:
     def look(tensor: torch.Tensor) -> object:
         shape = None if nn.parameter.is_lazy(tensor) else tensor.shape
         return shape, tensor.dtype, bare_class(tensor), layers(tensor)
@@ -210,9 +213,7 @@ def _tie(slots: list[Slot], undo: contextlib.ExitStack) -> None:
             slot.put(kept, undo)
 
 
-def annotate_undoably(
-    param: torch.Tensor, found: Annotations, name: str, undo: contextlib.ExitStack
-) -> None:
+def annotate_undoably(param: torch.Tensor, found: Annotations, name: str, undo: Undo) -> None:
     undo.callback(snapshot(param))
     try:
         apply_annotations(param, found)

@@ -7,7 +7,6 @@ import dataclasses
 import json
 import warnings
 from collections.abc import Iterable
-from contextlib import ExitStack
 
 import torch
 from torch import nn
@@ -17,11 +16,12 @@ from ..errors import ArgumentError
 from ..parameters.state import Annotations, annotations_of, apply_annotations
 from ..wrappers import is_wrapper
 from . import exposures, files, snapshots
+from .batches import Undo
 from .contents import Reader, Writer, bare_class, declared_extra_state
 from .manifests import annotate_undoably
 from .matching import Match, check_shape, listed, match_entries
 from .preserving import preserve
-from .slots import Slot, every_slot, with_extra_state
+from .slots import Slot, every_module, every_slot, with_extra_state
 from .swapping import become
 from .tensorfiles import CPU, TensorFile, places, unused_key
 
@@ -34,14 +34,16 @@ class _Step:
     # Otherwise what takes the place of the model's tensor.
     built: torch.Tensor | None = None
     annotations: Annotations | None = None
+    may_link: bool = False
 
 
 def restore(model: nn.Module, file: TensorFile, path: str, device: torch.device) -> None:
-    with ExitStack() as undo:
+    with Undo() as undo:
         with files.parsing(path):
             # Exposing changes the model's names, so it alone comes before the checks.
             created = exposures.repeat(model, file, device, undo)
-            slots, stateful = every_slot(model), with_extra_state(model)
+            modules = every_module(model)
+            slots, stateful = every_slot(modules), with_extra_state(modules)
             matches = match_entries(file, slots, stateful)
             steps = _plan(matches, file, device)
             reader, nodes = Reader(lambda key: file.take(key, CPU)), file.header["extra_state"]
@@ -61,7 +63,7 @@ def restore(model: nn.Module, file: TensorFile, path: str, device: torch.device)
         for step in annotated:
             _annotate(step, slots, undo)
 
-        hooks = [(m, hook) for m in [*model.modules()][::-1] for hook in _torch.load_post_hooks(m)]
+        hooks = [(m, hook) for _, m in reversed(modules) for hook in _torch.load_post_hooks(m)]
         # Copying cannot fail, so the old values are kept only if the model's own code follows.
         _copy(steps, file, undo if extra_state or hooks else None)
         for module, state in extra_state:
@@ -71,15 +73,22 @@ def restore(model: nn.Module, file: TensorFile, path: str, device: torch.device)
             hook(module, _torch.no_incompatible_keys())
         if annotated:
             preserve(model)
-        undo.pop_all()
 
 
 def _plan(matches: list[Match], file: TensorFile, device: torch.device) -> list[_Step]:
     steps = [_Step(match, _targets(match, file)) for match in matches]
+    # Most parameters have the same few annotations, with values that can be shared.
+    constants: dict[str, Annotations] = {}
     for step in steps:
-        if "annotations" in step.match.record:
-            reader = _reader(file, step.match, device)
-            step.annotations = reader.annotations(step.match.record["annotations"], step.match.name)
+        if node := step.match.record.get("annotations"):
+            text = repr(node)
+            step.annotations = constants.get(text)
+            if step.annotations is None:
+                reader = _reader(file, step.match, device)
+                step.annotations = reader.annotations(node, step.match.name)
+                step.may_link = not snapshots.is_constant(step.annotations)
+                if not step.may_link:
+                    constants[text] = step.annotations
     _match_sharing(steps, file)
     for step in steps:
         if step.targets is None:
@@ -140,8 +149,6 @@ def _match_sharing(steps: list[_Step], file: TensorFile) -> None:
 def _build(match: Match, reader: Reader) -> torch.Tensor:
     built = reader.payload(match.payload, match.name)
     check_shape(match.name, built, match.old)
-    if match.is_parameter:
-        return nn.Parameter(built, match.requires_grad)
     return built.requires_grad_(match.requires_grad)
 
 
@@ -154,26 +161,28 @@ def _warn_of_new(names: list[str]) -> None:
         )
 
 
-def _place(step: _Step, undo: ExitStack) -> None:
+def _place(step: _Step, undo: Undo) -> None:
     match, tensor = step.match, step.match.old
     if step.built is not None:
         if match.keeps_identity and match.is_parameter:
             tensor = become(match.old, step.built, match.name, undo)
         else:
             tensor = step.built
+            if match.is_parameter:
+                tensor = nn.Parameter(tensor, match.requires_grad)
             apply_annotations(tensor, annotations_of(match.old))
     for slot in match.slots:
         if slot.get() is not tensor:
             slot.put(tensor, undo)
 
 
-def _set_requires_grad(match: Match, undo: ExitStack) -> None:
+def _set_requires_grad(match: Match, undo: Undo) -> None:
     if match.old.requires_grad != match.requires_grad and match.old.is_leaf:
         match.old.requires_grad = match.requires_grad
         undo.callback(setattr, match.old, "requires_grad", not match.requires_grad)
 
 
-def _annotate(step: _Step, slots: dict[str, Slot], undo: ExitStack) -> None:
+def _annotate(step: _Step, slots: dict[str, Slot], undo: Undo) -> None:
     def find(name: str) -> torch.Tensor:
         if name not in slots:
             raise ArgumentError(
@@ -182,11 +191,13 @@ def _annotate(step: _Step, slots: dict[str, Slot], undo: ExitStack) -> None:
             )
         return slots[name].get()
 
-    found = snapshots.resolved(step.annotations or {}, find)
+    found = step.annotations or {}
+    if step.may_link:
+        found = snapshots.resolved(found, find)
     annotate_undoably(step.match.slots[0].get(), found, step.match.name, undo)
 
 
-def _copy(steps: Iterable[_Step], file: TensorFile, undo: ExitStack | None) -> None:
+def _copy(steps: Iterable[_Step], file: TensorFile, undo: Undo | None) -> None:
     for step in steps:
         for key, target in (step.targets or {}).items():
             if undo is not None:

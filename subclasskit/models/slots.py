@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -12,6 +10,9 @@ from torch.nn.utils import parametrize
 
 from .. import _torch
 from ..parameters.state import snapshot
+from .batches import Undo
+
+Modules = list[tuple[str, nn.Module]]
 
 
 class Slot(NamedTuple):
@@ -23,7 +24,7 @@ class Slot(NamedTuple):
     def get(self) -> torch.Tensor:
         return _torch.tensor_table(self.module, self.is_parameter)[self.key]
 
-    def put(self, tensor: torch.Tensor, undo: ExitStack) -> None:
+    def put(self, tensor: torch.Tensor, undo: Undo) -> None:
         table, old = _torch.tensor_table(self.module, self.is_parameter), self.get()
         # A preserved module hands annotations to the newcomer, on the way back too.
         undo.callback(snapshot(old))
@@ -41,20 +42,24 @@ class Entry(NamedTuple):
     is_parameter: bool
 
 
-def every_module(model: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+def every_module(model: nn.Module) -> Modules:
     """Each module with the prefix of its names, the same whether or not it is compiled."""
-    yield prefix, model
-    for key, child in _torch.child_table(model).items():
-        if child is not None:
-            yield from every_module(
-                child, prefix if key in _torch.MODULE_SHELLS else f"{prefix}{key}."
-            )
+    found, waiting = [], [("", model)]
+    while waiting:
+        prefix, module = item = waiting.pop()
+        found.append(item)
+        for key, child in reversed(_torch.child_table(module).items()):
+            if child is not None:
+                waiting.append(
+                    (prefix if key in _torch.MODULE_SHELLS else f"{prefix}{key}.", child)
+                )
+    return found
 
 
-def every_slot(model: nn.Module) -> dict[str, Slot]:
+def every_slot(modules: Modules) -> dict[str, Slot]:
     """The slots that hold a tensor, by name. A module that is used twice gives each two names."""
     found = {}
-    for prefix, module in every_module(model):
+    for prefix, module in modules:
         for key, tensor in _torch.tensor_table(module, True).items():
             if tensor is not None:
                 found[prefix + key] = Slot(module, key, True, True)
@@ -75,11 +80,11 @@ def every_tensor(slots: dict[str, Slot]) -> list[Entry]:
     return list(found.values())
 
 
-def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
+def with_extra_state(modules: Modules) -> dict[str, nn.Module]:
     """The modules that define `get_extra_state`, by the key that it has in a `state_dict`."""
     return {
         prefix + _torch.EXTRA_STATE_KEY: module
-        for prefix, module in every_module(model)
+        for prefix, module in modules
         if type(module).get_extra_state is not nn.Module.get_extra_state
     }
 

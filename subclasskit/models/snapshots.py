@@ -27,6 +27,10 @@ def resolved(found: Annotations, find: Callable[[str], torch.Tensor]) -> Annotat
     return _map(found, lambda leaf: find(leaf.name) if type(leaf) is Link else leaf)
 
 
+def is_constant(found: Annotations) -> bool:
+    return all(type(value) in _ATOMS for values in found.values() for value in values.values())
+
+
 def _map(found: Annotations, change: Callable[[Any], Any]) -> Annotations:
     return {
         cls: {name: _rebuilt(value, change, ()) for name, value in values.items()}

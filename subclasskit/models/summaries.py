@@ -14,7 +14,7 @@ from ..parameters import annotations_of
 from ..wrappers import is_wrapper, take_apart
 from .contents import bare_class, obstacle
 from .selection import require_module
-from .slots import every_slot, every_tensor
+from .slots import every_module, every_slot, every_tensor
 from .tensorfiles import overlapping, raw_bytes
 
 __all__ = ["summary"]
@@ -89,7 +89,7 @@ def summary(model: nn.Module) -> Summary:
     """
     require_module(model, "sk.summary")
     rows, held = [], {}
-    for entry in every_tensor(every_slot(model)):
+    for entry in every_tensor(every_slot(every_module(model))):
         tensor, lazy = entry.tensor, nn.parameter.is_lazy(entry.tensor)
         layers: list[type] = []
         leaves = [] if lazy else list(_leaves(tensor, layers))

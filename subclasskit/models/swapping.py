@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from typing import Any
 
 import torch
+from torch import nn
 
 from .. import _torch
 from ..errors import ArgumentError, SubclassError
@@ -18,17 +18,27 @@ from ..parameters.state import (
 )
 from ..wrappers import is_wrapper, take_apart
 from ..wrappers.gradients import ENCODING_HOOK
+from .batches import Undo
+from .contents import bare_class
 
 
-def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: ExitStack) -> torch.Tensor:
+def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: Undo) -> torch.Tensor:
     """Gives `old` the data and tensor class of `new`. Its annotations, attributes and hooks stay.
 
     Returns `old`, or `new` where `old` is on the meta device and something else holds it.
     """
+    # A graph that has been run backward still holds each of its leaves once, which does no harm.
+    is_free = _torch.use_count(old) <= 1 + old.requires_grad
+    if is_free and type(new) is torch.Tensor and bare_class(old) is torch.Tensor:
+        _torch.swap_payloads(old, new)
+        undo.callback(_torch.swap_payloads, old, new)
+        _torch.set_hooks(old, *_torch.hooks_of(old))
+        return old
+
+    new = nn.Parameter(new, new.requires_grad)
     held, attributes = annotations_of(old), loose_attributes(old)
     fields = take_apart(old).values if is_wrapper(old) else {}
-    # A graph that has been run backward still holds each of its leaves once, which does no harm.
-    if _torch.use_count(old) <= 1 + old.requires_grad:
+    if is_free:
         _swap(old, new, undo)
         new = old
     elif not old.is_meta:
@@ -45,7 +55,7 @@ def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: ExitStack) -> 
     return new
 
 
-def _swap(old: torch.Tensor, new: torch.Tensor, undo: ExitStack) -> None:
+def _swap(old: torch.Tensor, new: torch.Tensor, undo: Undo) -> None:
     """`torch.utils.swap_tensors` would drop the hooks, and refuses the weights of an LSTM."""
     on_gradient, after_accumulation = _torch.hooks_of(old)
     undo.callback(_torch.set_hooks, old, on_gradient, after_accumulation)

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
+import io
 import json
+import os
 from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
@@ -22,6 +25,7 @@ DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 _HEADER_KEY = "subclasskit"
 CPU = torch.device("cpu")
+_LARGE = 1 << 16
 
 # Where a tensor lies in memory that others use too: the first of them, its distance in bytes
 # from that one, and its strides.
@@ -62,22 +66,22 @@ def _extent(tensor: torch.Tensor) -> int:
 def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
     """The groups of tensors whose ranges of memory overlap, each by rising address."""
     spans = sorted(
-        (tensor.data_ptr(), order, key)
-        for order, (key, tensor) in enumerate(tensors.items())
-        if tensor.numel()
+        # An address means something only on its own device.
+        ("" if t.is_cpu else str(t.device), t.data_ptr(), order, key, _extent(t))
+        for order, (key, t) in enumerate(tensors.items())
     )
     groups: list[list[str]] = []
-    # An address means something only on its own device.
-    latest: dict[torch.device, tuple[list[str], int]] = {}
-    for start, _, key in spans:
-        tensor = tensors[key]
-        group, end = latest.get(tensor.device, ([], 0))
-        if start >= end:
-            group = []
+    group: list[str] = []
+    current, end = "", 0
+    for device, start, _, key, size in spans:
+        if not size:
+            continue
+        if start >= end or device != current:
+            group, current, end = [], device, 0
         group.append(key)
+        end = max(end, start + size)
         if len(group) == 2:
             groups.append(group)
-        latest[tensor.device] = group, max(end, start + _extent(tensor))
     return groups
 
 
@@ -176,9 +180,8 @@ def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]
 class TensorFile:
     """A file that `write` made. It is mapped, so only the tensors that are used are read."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, stream: io.BufferedReader) -> None:
         library = _safetensors()
-        files.read_bytes(path, 0)
         try:
             with library.safe_open(path, framework="pt", device="cpu") as file:
                 text = (file.metadata() or {}).get(_HEADER_KEY)
@@ -189,11 +192,19 @@ class TensorFile:
                     )
                 self.header = files.parse_header(text, "checkpoint", path)
                 self._mapped: dict[str, torch.Tensor] = file.get_tensors()
+                order = file.offset_keys()
+            status = os.fstat(stream.fileno())
+            # Another process may have saved between the two openings.
+            same_file = os.path.samestat(status, os.stat(path))
         except (library.SafetensorError, OSError) as error:
             raise ArgumentError(
                 f"{path} is truncated or is not a safetensors file ({error}).\n"
                 "Copy it again, or use torch.load if torch.save wrote it."
             ) from error
+        self._stream, self._starts, end = stream, {}, status.st_size
+        # The library has checked that the tensors fill the end of the file without a gap.
+        for key in reversed(order if same_file else ()):
+            self._starts[key] = end = end - self._mapped[key].nbytes
         with files.parsing(path):
             self._views = files.expect(self.header["views"], dict, '"views"')
             self._strides = files.expect(self.header["strides"], dict, '"strides"')
@@ -221,12 +232,27 @@ class TensorFile:
             return self._base(key, device).detach()
         mapped = self._mapped[key]
         if key not in self._strides:
-            return mapped.to(device, copy=True)
+            return self._copy(key, device)
         like = torch.empty_strided(mapped.shape, self._strides[key], device="meta")
         return torch.empty_like(like, dtype=mapped.dtype, device=device).copy_(mapped)
 
     def _base(self, key: str, device: torch.device) -> torch.Tensor:
         copies = self._bases[key]
         if device not in copies:
-            copies[device] = self._mapped[key].to(device, copy=True)
+            copies[device] = self._copy(key, device)
         return copies[device]
+
+    def _copy(self, key: str, device: torch.device) -> torch.Tensor:
+        mapped = self._mapped[key]
+        if device != CPU:
+            return mapped.to(device)
+        if mapped.nbytes < _LARGE or key not in self._starts:
+            return mapped.clone()
+        # Copying from the map would keep each page in the process twice, and the library's own
+        # reading gives memory that is not aligned as torch's is and cannot be resized.
+        storage = torch.UntypedStorage(mapped.nbytes, device=CPU)
+        memory = (ctypes.c_char * mapped.nbytes).from_address(storage.data_ptr())
+        self._stream.seek(self._starts[key])
+        if self._stream.readinto(memory) != mapped.nbytes:
+            raise ValueError(f"it was cut short while {key} was being read")
+        return mapped.new_empty(0).set_(storage, 0, mapped.shape)

@@ -138,6 +138,16 @@ def test_layouts(path, layout, wrap):
             assert loaded.stride() == value.stride()
 
 
+def test_large_tensors_of_mixed_dtypes_are_aligned_and_resizable(path):
+    tensors = {"z": torch.randn(300, 300), "empty": torch.ones(0), "odd": torch.ones(3).bool()}
+    tensors |= {"a": torch.randint(99, (70_001,)).byte(), "b": torch.randn(9000).double()}
+    sk.save(holding(**tensors), path)
+    fresh = sk.load(holding(**{k: t.to("meta") for k, t in tensors.items()}), path)
+    for name, loaded in fresh.named_buffers():
+        assert torch.equal(loaded, tensors[name])
+        assert loaded.data_ptr() % 64 == 0 and loaded.untyped_storage().resizable()
+
+
 def test_a_lazy_view_of_a_wrapper(path):
     view = Int8.encode(torch.randn(4, 6)).t()[1:4]
     sk.save(holding(w=view), path)

@@ -1,6 +1,7 @@
 """PyTorch parameters, tensors and modes that are defined with one decorator and compose."""
 
 from .errors import ArgumentError, DefinitionError, DispatchError, SubclassError
+from .flat import FlattenParamsWrapper, IndirectParameter
 from .linalg import BlockDiagonal, FlexiLinear, block_diag_addmm, flexible_gemm
 from .models.annotating import annotate
 from .models.checkpoints import load, save
@@ -39,7 +40,9 @@ __all__ = [
     "BlockDiagonal",
     "DefinitionError",
     "DispatchError",
+    "FlattenParamsWrapper",
     "FlexiLinear",
+    "IndirectParameter",
     "Manifest",
     "Mode",
     "ModeTensor",

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import importlib
 import inspect
+import operator
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -719,3 +720,155 @@ def opinfo_database() -> list[Any]:
     finally:
         flags[switch] = before
     return op_db
+
+
+# ----------------------------------------------------------------------------------- flat buffers
+
+# The descriptors under any Python property that a subclass puts over them.
+raw_grad: Any = torch._C.TensorBase.__dict__["grad"]
+raw_grad_fn: Any = torch._C.TensorBase.__dict__["grad_fn"]
+raw_requires_grad: Any = torch._C.TensorBase.__dict__["requires_grad"]
+
+copy_each = torch._foreach_copy_
+map_instances = _pytree.tree_map_only
+
+# Of a module's `__dict__`, which is several times quicker to read than its attributes.
+parameters_in = operator.itemgetter("_parameters")
+children_in = operator.itemgetter("_modules")
+
+DDP_PROBE = "_ddp_params_and_buffers_to_ignore"
+"""The first attribute that DistributedDataParallel asks a module for."""
+
+
+def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The live table behind `register_hook`.
+
+    Once the table exists, `register_hook` adds to it without telling the tensor's `grad_fn`.
+    """
+    if tensor._backward_hooks is None:
+        tensor._backward_hooks = collections.OrderedDict()
+    return tensor._backward_hooks
+
+
+def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
+    """The live table behind `register_post_accumulate_grad_hook`."""
+    if tensor._post_accumulate_grad_hooks is None:
+        tensor._post_accumulate_grad_hooks = collections.OrderedDict()
+    return tensor._post_accumulate_grad_hooks
+
+
+@contextlib.contextmanager
+def changing_history(tensors: list[torch.Tensor]) -> Iterator[None]:
+    """Keeps hooks and write counts, which torch resets when a tensor gets another `grad_fn`."""
+    hooks = [gradient_hooks(tensor) for tensor in tensors]
+    with torch.autograd._unsafe_preserve_version_counter(tuple(tensors)):
+        yield
+    for tensor, table in zip(tensors, hooks, strict=True):
+        tensor._backward_hooks = table
+
+
+def gradient_dtype(leaf: torch.Tensor) -> torch.dtype | None:
+    return getattr(leaf, "grad_dtype", leaf.dtype)
+
+
+def is_last_before_step(hook: Callable[..., Any], optimizer: torch.optim.Optimizer) -> bool:
+    """Whether no other hook runs between this global one and the optimizer's step."""
+    everywhere = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
+    return not optimizer._optimizer_step_pre_hooks and next(reversed(everywhere.values())) is hook
+
+
+def is_batched(tensor: torch.Tensor) -> bool:
+    """Whether it stands for a batch of tensors under either of torch's two `vmap`s."""
+    functorch = torch._C._functorch
+    return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+def storage_users(tensor: Any) -> int:
+    return torch._C._storage_Use_Count(storage_identity(tensor))
+
+
+class ModuleAlias(nn.Module):
+    """A module that stands in the place of another: same parameters, children, names and state.
+
+    A subclass supplies `_sk_converting`, the context in which `to` and its kin run.
+    """
+
+    _sk_module: nn.Module
+    _sk_converting: Callable[[], Any]
+    _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        for name in self._SHARED:
+            del self.__dict__[name]
+        self.__dict__["_sk_module"] = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_sk_")):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._sk_module, name)
+
+    def _sk_owns(self, name: str) -> bool:
+        mine = name in self.__dict__ or hasattr(type(self), name) or name.startswith("_sk_")
+        return mine or "_sk_module" not in self.__dict__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._sk_owns(name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._sk_module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._sk_owns(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._sk_module, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*object.__dir__(self), *dir(self._sk_module)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Module.__setstate__ would give the alias tables of its own.
+        self.__dict__.update(state)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        return self._sk_module.named_modules(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Any:
+        self._sk_module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        self._sk_module.apply(fn)
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._sk_module[key]  # type: ignore[index]
+
+    def state_dict(  # type: ignore[override]
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> Any:
+        for hook in self._state_dict_pre_hooks.values():
+            hook(self, prefix, keep_vars)
+        module = self._sk_module
+        state = module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for hook in self._state_dict_hooks.values():
+            changed = hook(self, state, prefix, {})
+            state = state if changed is None else changed
+        return state
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(*args)
+        self._sk_module._load_from_state_dict(*args)
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
+        with self._sk_converting():
+            # Some overrides predate `recurse`.
+            self._sk_module._apply(fn, **({} if recurse else {"recurse": False}))
+        return self
+
+    def _sk_finish_loading(self, incompatible_keys: Any) -> None:
+        """Runs the hooks that `load_state_dict` would have run on the module itself."""
+        for hook in self._sk_module._load_state_dict_post_hooks.values():
+            hook(self._sk_module, incompatible_keys)

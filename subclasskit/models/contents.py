@@ -44,7 +44,9 @@ def declared_extra_state(module: nn.Module) -> values.Declared:
 
 def bare_class(tensor: torch.Tensor) -> type:
     """The class of a tensor without its annotations."""
-    return parts_of(type(tensor)).host or torch.Tensor
+    host = parts_of(type(tensor)).host
+    # The class of a flat buffer's member says where the data lies, and nothing about the data.
+    return torch.Tensor if host is None or hasattr(host, "_sk_holds_plain_data") else host
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:

@@ -1,0 +1,131 @@
+"""The parameter that stands for a whole bucket."""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from .. import _torch
+from ..errors import ArgumentError
+from ..parameters import annotations_of
+from .classes import OWN_METHODS, Annotations, dress
+
+if TYPE_CHECKING:
+    from .bucket import Bucket
+
+
+def _buffer_of(bucket: Bucket) -> FlatParameter:
+    return bucket.flat
+
+
+class FlatParameter(nn.Parameter):
+    """A bucket's memory. Its gradient is its members' gradients, brought together when read.
+
+    Once its bucket lets go of it, it is an ordinary parameter that no optimizer may step.
+    """
+
+    _sk_find: Callable[[], Bucket | None] = staticmethod(lambda: None)
+    _sk_retired = False
+    _sk_keeps = OWN_METHODS
+
+    def _sk_bare(self) -> torch.Tensor:
+        return self.detach()
+
+    def _sk_inherit(self, shared: Annotations) -> None:
+        """Carries what the members share now, in place of what they shared before."""
+        inherited = vars(self).get("_sk_inherited", ())
+        own = {cls: v for cls, v in annotations_of(self).items() if cls not in inherited}
+        dress(self, FlatParameter, {**shared, **own})
+        self._sk_inherited = shared.keys() - own.keys()
+
+    def _sk_serve(self, bucket: Bucket, *, weakly: bool) -> None:
+        self._sk_find = weakref.ref(bucket) if weakly else lambda: bucket
+
+    def _sk_retire(self) -> None:
+        del self._sk_find
+        self._sk_retired = True
+        self.grad = None
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        bucket = self._sk_find()
+        return _torch.raw_grad.__get__(self) if bucket is None else bucket.gradient().flat
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if (bucket := self._sk_find()) is None:
+            _torch.raw_grad.__set__(self, value)
+        else:
+            bucket.assign_gradient(value)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def data(self) -> torch.Tensor:
+        return _torch.get_data(self)
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        # Rebinding would leave the members behind on the old memory.
+        if (bucket := self._sk_find()) is None:
+            _torch.set_data(self, value)
+            return
+        bucket.repair()
+        require_like(self, value, f"{bucket.name}.data", "Convert the wrapper with .to() instead.")
+        self.data.copy_(value.detach())
+
+    @property
+    def requires_grad(self) -> bool:
+        return _torch.raw_requires_grad.__get__(self)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if (bucket := self._sk_find()) is None:
+            _torch.raw_requires_grad.__set__(self, value)
+            return
+        bucket.repair()
+        for member in bucket.members:
+            member.requires_grad = value
+        bucket.repair()
+
+    def requires_grad_(self, requires_grad: bool = True) -> FlatParameter:
+        self.requires_grad = requires_grad
+        return self
+
+    # The values are the members', so a copy of a buffer is the buffer of a copy of the model.
+    # That is also what keeps an optimizer linked when it is copied together with the wrapper.
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        if (bucket := self._sk_find()) is None:
+            return copy.copy(self).__reduce_ex__(protocol)
+        return _buffer_of, (bucket,)
+
+    def __copy__(self) -> nn.Parameter:
+        return dress(
+            nn.Parameter(self.detach(), self.requires_grad), nn.Parameter, annotations_of(self)
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if (bucket := self._sk_find()) is None:
+            return copy.deepcopy(copy.copy(self), memo)
+        return copy.deepcopy(bucket, memo).flat
+
+
+def require_like(like: torch.Tensor, value: object, what: str, advice: str = "") -> None:
+    """Raises unless `value` can take the place of `like`."""
+
+    def describe(tensor: object) -> str:
+        if not isinstance(tensor, torch.Tensor):
+            return f"a {type(tensor).__name__}"
+        return f"a {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device}"
+
+    if describe(value) != describe(like):
+        raise ArgumentError(
+            f"{what} must be {describe(like)}, and was given {describe(value)}.\n{advice}".strip()
+        )

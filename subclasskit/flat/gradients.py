@@ -1,0 +1,129 @@
+"""One flat gradient, with each member's gradient as a view of it."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..wrappers import Wrapper
+from .layout import Layout
+from .payloads import dense, holding, pointer_reader
+
+Grads = Sequence[torch.Tensor | None]
+
+_is_sparse = operator.attrgetter("is_sparse")
+
+
+def pack(layout: Layout, grads: Grads) -> torch.Tensor:
+    """These gradients in new memory, differentiably."""
+    return layout.pack([None if grad is None else dense(grad) for grad in grads])
+
+
+class _Parts(torch.autograd.Function):
+    """Gives aliases of `flat` a history, in one node whose backward builds one buffer."""
+
+    @staticmethod
+    def forward(ctx: Any, layout: Layout, flat: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        ctx.layout = layout
+        ctx.set_materialize_grads(False)
+        # Tracked views of a node with several outputs could be neither written nor detached.
+        return tuple(view.data for view in layout.views(flat))
+
+    @staticmethod
+    def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, torch.Tensor]:
+        return None, pack(ctx.layout, grads)
+
+
+class Gradient:
+    """A flat gradient and the `parts` that were handed to the members; None where one has none."""
+
+    def __init__(self, flat: torch.Tensor | None, parts: Grads, pointer: Any = None) -> None:
+        self.flat = flat
+        self._pointer = pointer
+        self.parts = parts
+        self._present = [part for part in parts if part is not None]
+        self._pointers = list(map(pointer, self._present))
+        self._start = 0 if flat is None else flat.data_ptr()
+
+    def having(self) -> list[bool]:
+        return [part is not None for part in self.parts]
+
+    def is_complete(self) -> bool:
+        return len(self._present) == len(self.parts)
+
+    def describes(self, grads: Iterable[torch.Tensor | None]) -> bool:
+        """Whether `grads` are still the parts. `grad.data = x` keeps the object, not the memory."""
+        same_objects = all(map(operator.is_, grads, self.parts))
+        return same_objects and list(map(self._pointer, self._present)) == self._pointers
+
+    def was_rebound(self) -> bool:
+        return self.flat is not None and self.flat.data_ptr() != self._start
+
+
+class Gatherer:
+    """Makes the flat gradients of one bucket.
+
+    Fresh memory costs a page fault for each page and a view for each member, so the last
+    gradient's is used again. That is only done if nobody holds it: in plain torch, a gradient
+    that was kept from an earlier step never changes.
+    """
+
+    def __init__(self, layout: Layout, members: Sequence[torch.Tensor]) -> None:
+        self._layout = layout
+        self._wrapped = {
+            i: member for i, member in enumerate(members) if isinstance(member, Wrapper)
+        }
+        self._pointer = pointer_reader(members)
+        self._memory: torch.Tensor | None = None
+        self._views: list[torch.Tensor] = []
+        self._idle: object = None
+
+    def pack(self, grads: Grads) -> torch.Tensor:
+        """One tensor with these gradients, and zeros for None. It is differentiable."""
+        given: list[Any] = [grad for grad in grads if grad is not None]
+        if set(map(type, given)) != {torch.Tensor} or any(map(_is_sparse, given)):
+            given = list(map(dense, given))
+        if (
+            not given
+            or any(map(_torch.raw_requires_grad.__get__, given))
+            or _torch.is_batched(given[0])
+        ):
+            return pack(self._layout, grads)
+
+        if self._memory is None or self._users() != self._idle:
+            self._memory = self._layout.empty()
+            self._views = self._layout.views(self._memory)
+            self._idle = self._users()
+        views = self._views
+        if len(given) < len(grads):
+            views = [view for view, grad in zip(views, grads, strict=True) if grad is not None]
+            self._memory.zero_()
+        else:
+            self._layout.zero_gaps(self._memory)
+        _torch.copy_each(views, given)
+        return self._memory.detach()
+
+    def _users(self) -> object:
+        """Has another value than when the memory was new if it is held elsewhere, or was moved."""
+        references = sum(map(sys.getrefcount, self._views))
+        pointers = list(map(torch.Tensor.data_ptr, self._views))
+        return references, _torch.storage_users(self._memory), pointers
+
+    def split(self, flat: torch.Tensor, present: Sequence[bool]) -> Gradient:
+        """Takes `flat` as the gradient, with parts for the members that are `present`."""
+        if flat.requires_grad:
+            views = _Parts.apply(self._layout, flat)
+        elif self._memory is not None and self._memory.data_ptr() == flat.data_ptr():
+            views = self._views
+        else:
+            views = self._layout.views(flat)
+        parts = [view if has else None for view, has in zip(views, present, strict=True)]
+        for index, member in self._wrapped.items():
+            if present[index] and not flat.requires_grad:
+                parts[index] = holding(member, views[index])
+        return Gradient(flat, parts, self._pointer)

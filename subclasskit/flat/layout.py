@@ -1,0 +1,99 @@
+"""Where each member lies in a buffer."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _torch
+
+# torch's CPU allocator aligns to this, and vectorized kernels round differently off it.
+ALIGNMENT = 64
+
+
+class Place(NamedTuple):
+    """The arguments of `as_strided` for one member."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
+    """The tensor's own strides, or, if they leave gaps or overlap, packed ones in their order."""
+    if tensor.is_contiguous():
+        return tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride()
+
+
+class Layout:
+    """Members one after another, each in its own memory format, with zeros in between."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor], strides: Sequence[tuple[int, ...]]) -> None:
+        self.dtype = tensors[0].dtype
+        self.device = tensors[0].device
+        self.places: list[Place] = []
+        self._orders: list[list[int] | None] = []
+        self._gaps: list[int] = []
+        self.numel = 0
+        for tensor, steps in zip(tensors, strides, strict=True):
+            gap = -self.numel % (ALIGNMENT // self.dtype.itemsize)
+            place = Place(tuple(tensor.shape), steps, self.numel + gap)
+            order = sorted(range(tensor.dim()), key=lambda dim: -place.strides[dim])
+            self.places.append(place)
+            self._orders.append(None if order == sorted(order) else order)
+            self._gaps.append(gap)
+            self.numel = place.offset + place.numel
+
+    def matches(self, other: Layout) -> bool:
+        return (self.places, self.dtype, self.device) == (other.places, other.dtype, other.device)
+
+    def takes(self, tensors: Sequence[Any]) -> bool:
+        """Whether none is None and they have the buffer's dtype and device."""
+        dtypes = set(map(getattr, tensors, itertools.repeat("dtype"), itertools.repeat(None)))
+        return dtypes == {self.dtype} and tensors[0].device == self.device
+
+    def empty(self) -> torch.Tensor:
+        return torch.empty(self.numel, dtype=self.dtype, device=self.device)
+
+    def zero_gaps(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.index_fill_(0, self._gap_indices, 0) if any(self._gaps) else flat
+
+    @functools.cached_property
+    def _gap_indices(self) -> torch.Tensor:
+        ends = zip(self.places, self._gaps, strict=True)
+        indices = [i for place, gap in ends for i in range(place.offset - gap, place.offset)]
+        return torch.tensor(indices, device=self.device)
+
+    def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
+        """Each member's part of a contiguous `flat`, outside autograd."""
+        cut, start = flat.detach().as_strided, flat.storage_offset()
+        return [cut(shape, strides, start + offset) for shape, strides, offset in self.places]
+
+    def pack(self, parts: Sequence[torch.Tensor | None]) -> torch.Tensor:
+        """A new buffer with these values, and zeros for None. It is differentiable."""
+        zero = torch.zeros((), dtype=self.dtype, device=self.device)
+        pieces = []
+        for part, place, order, gap in zip(
+            parts, self.places, self._orders, self._gaps, strict=True
+        ):
+            if gap:
+                pieces.append(zero.expand(gap))
+            if part is None:
+                pieces.append(zero.expand(place.numel))
+            elif len(place.shape) == 1:
+                pieces.append(part)
+            else:
+                pieces.append((part.permute(order) if order else part).reshape(-1))
+        # Under autocast, cat refuses a half type other than autocast's own.
+        with _torch.NoAutocast():
+            return torch.cat(pieces)

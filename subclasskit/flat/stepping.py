@@ -1,0 +1,132 @@
+"""Checks around an optimizer's step on flat buffers."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from .. import _torch
+from ..errors import SubclassError
+from .bucket import Bucket
+from .buffer import FlatParameter
+from .slots import START_AGAIN, listing
+
+
+@functools.cache
+def watch_optimizers() -> None:
+    """Installs the checks, once. They do nothing for an optimizer that holds no buffer.
+
+    Reading `.grad` cannot be what raises, since `zero_grad` and logging read it too.
+    """
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+
+
+def _buffers(optimizer: Optimizer) -> list[FlatParameter]:
+    groups = optimizer.param_groups
+    return [p for group in groups for p in group["params"] if isinstance(p, FlatParameter)]
+
+
+def _bucket_of(flat: FlatParameter) -> Bucket:
+    if (bucket := flat._sk_find()) is not None:
+        bucket.in_step = False
+        bucket.repair()
+    if bucket is None or bucket.flat is not flat:
+        raise SubclassError(
+            "This optimizer holds a flat buffer that its model no longer uses, as after "
+            "unflatten() or a move to or from the meta device.\nBuild the optimizer again."
+        )
+    return bucket
+
+
+def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    buffers = _buffers(optimizer)
+    return _prepare(optimizer, buffers, args, kwargs) if buffers else None
+
+
+@_torch.compiler_disabled
+def _prepare(optimizer: Optimizer, buffers: list[FlatParameter], args: Any, kwargs: Any) -> Any:
+    buckets = [_bucket_of(flat) for flat in buffers]
+    _check_optimizer(optimizer, buckets)
+    # A closure computes the gradients inside the step. `args[0]` is the optimizer.
+    if callable(kwargs.get("closure")):
+        return args, {**kwargs, "closure": _checked(kwargs["closure"], buckets)}
+    if len(args) > 1 and callable(args[1]):
+        return (args[0], _checked(args[1], buckets), *args[2:]), kwargs
+    _check_gradients(buckets)
+    if _torch.is_last_before_step(_before_step, optimizer):
+        for bucket in buckets:
+            bucket.begin_step()
+    return None
+
+
+def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    for flat in _buffers(optimizer):
+        if (bucket := flat._sk_find()) is not None:
+            bucket.finish_step()
+
+
+def _checked(closure: Callable[[], Any], buckets: list[Bucket]) -> Callable[[], Any]:
+    def run() -> Any:
+        loss = closure()
+        _check_gradients(buckets)
+        return loss
+
+    return run
+
+
+def _check_optimizer(optimizer: Optimizer, buckets: list[Bucket]) -> None:
+    # By name, since other libraries ship an Adafactor too.
+    if any(cls.__name__ == "Adafactor" for cls in type(optimizer).__mro__):
+        raise SubclassError(
+            f"{type(optimizer).__name__} looks at the shape of each parameter, which a flat "
+            "buffer hides.\nGive it parameters() instead of flat_parameters()."
+        )
+    held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    for bucket in buckets:
+        if not bucket.member_ids.isdisjoint(held):
+            twice = [i for i, member in enumerate(bucket.members) if id(member) in held]
+            raise SubclassError(
+                f"This optimizer would step {_named(bucket, twice)} twice: alone and as part of "
+                f"{bucket.name}.\nGive it either parameters() or flat_parameters()."
+            )
+        for state in optimizer.state.get(bucket.flat, {}).values():
+            per_element = isinstance(state, torch.Tensor) and state.dim() == 1
+            if per_element and bucket.resized and len(state) != bucket.layout.numel:
+                raise SubclassError(
+                    f"{bucket.name} now has {bucket.layout.numel} elements, and this optimizer's "
+                    f"state for it has {len(state)}.\nBuild the optimizer again."
+                )
+
+
+def _check_gradients(buckets: list[Bucket]) -> None:
+    for bucket in buckets:
+        gradient = bucket.gradient()
+        if gradient.flat is None:
+            continue  # The optimizer skips the whole buffer, as it would each member.
+        if not all(bucket.trainable):
+            frozen = [index for index, trains in enumerate(bucket.trainable) if not trains]
+            raise SubclassError(
+                f"A step on {bucket.name} would change {_named(bucket, frozen)}, frozen after "
+                f"flattening.\n{START_AGAIN}"
+            )
+        if bucket.unused == "raise" and not gradient.is_complete():
+            missing = [index for index, has in enumerate(gradient.having()) if not has]
+            raise SubclassError(
+                f"{_named(bucket, missing)} got no gradient, and a step on {bucket.name} "
+                "cannot skip part of it: weight decay and momentum would still apply.\n"
+                'Pass unused="zero" to accept that, or give the optimizer parameters(), or leave '
+                "them out of the bucket."
+            )
+
+
+def _named(bucket: Bucket, indices: list[int]) -> str:
+    return listing([bucket.names[index][0] for index in indices])

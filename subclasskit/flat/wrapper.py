@@ -1,0 +1,214 @@
+"""`FlattenParamsWrapper`."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import torch
+from torch import nn
+
+from .. import _torch
+from ..errors import ArgumentError, SubclassError
+from ..parameters import annotations_of
+from . import planning
+from .bucket import Bucket
+from .classes import shared_annotations
+from .flat_leaf import FlatLeafBucket
+from .member import Member
+from .slots import listing, names_by_id
+from .stepping import watch_optimizers
+
+_BUCKETS = {"members": Bucket, "flat": FlatLeafBucket}
+_BUFFER = re.compile(r"flat_param(0|[1-9]\d*)")
+
+
+class FlattenParamsWrapper(_torch.ModuleAlias):
+    """Moves a module's parameters into a few flat buffers, `flat_param0`, `flat_param1`, ...
+
+    It is still the same model: `parameters()` and `state_dict()` are the module's, and other
+    attributes reach it. An optimizer takes either `parameters()` or `flat_parameters()`.
+
+    Args:
+        module: changed in place, and available as `.module`.
+        param_buckets: lists of its parameters, one for each buffer. By default they are grouped
+            by dtype, device, `requires_grad` and annotations.
+        leaf: what autograd sees, the "members" or the "flat" buffers. With "flat", the members
+            become `IndirectParameter`s and `torch.autograd.grad` takes a buffer.
+        unused: when a buffer is stepped and a member has no gradient, "raise" or take "zero".
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        param_buckets: Iterable[Iterable[nn.Parameter]] | None = None,
+        *,
+        leaf: Literal["members", "flat"] = "members",
+        unused: Literal["raise", "zero"] = "raise",
+    ) -> None:
+        _check_arguments(module, leaf, unused)
+        if param_buckets is None:
+            buckets = planning.choose(module, leaf)
+        else:
+            buckets = planning.checked(module, param_buckets)
+        super().__init__(module)
+        self._sk_leaf, self._sk_chose_buckets = leaf, param_buckets is None
+        self._sk_buckets: list[Bucket] = []
+        names = names_by_id(module)
+        try:
+            for number, members in enumerate(buckets):
+                own = [names[id(member)] for member in members]
+                bucket = _BUCKETS[leaf](module, members, own, f"flat_param{number}", unused)
+                self._sk_buckets.append(bucket)
+        except BaseException:
+            self._sk_dissolve()
+            raise
+        self.register_load_state_dict_post_hook(_after_loading)
+        watch_optimizers()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            for bucket in self._sk_buckets:
+                bucket.before_forward()
+        return self._sk_module(*args, **kwargs)
+
+    def named_flat_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
+        """The buffers, then each parameter that is in no bucket, with their names."""
+        named = [(bucket.name, _current(bucket)) for bucket in self._sk_buckets]
+        if self._sk_chose_buckets:
+            for bucket in self._sk_buckets:
+                _warn_of_mixed_annotations(bucket)
+        members = set().union(*(bucket.member_ids for bucket in self._sk_buckets))
+        named += [(name, p) for name, p in self.named_parameters() if id(p) not in members]
+        return iter(named)
+
+    def flat_parameters(self) -> Iterator[nn.Parameter]:
+        """The buffers, then each parameter that is in no bucket."""
+        return (param for _, param in self.named_flat_parameters())
+
+    def unflatten(self) -> nn.Module:
+        """Returns the module with ordinary parameters, which keep their identity and gradients."""
+        self._sk_dissolve()
+        return self._sk_module
+
+    def _sk_dissolve(self) -> None:
+        while self._sk_buckets:
+            self._sk_buckets.pop().dissolve()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("flat_param") and (match := _BUFFER.fullmatch(name)):
+            if int(match[1]) < len(self._sk_buckets):
+                return _current(self._sk_buckets[int(match[1])])
+            raise AttributeError(
+                f"There is no {name}: this wrapper has {len(self._sk_buckets)} buffers. "
+                "flat_parameters() lists them, with the parameters that are in no bucket."
+            )
+        # A child of that name comes first, so that every parameter's name is a path to it.
+        if name == "module" and name not in dict(self.named_children()):
+            return self._sk_module
+        if name == _torch.DDP_PROBE and self._sk_leaf == "flat" and self._sk_buckets:
+            raise SubclassError(
+                'DistributedDataParallel reduces the gradients of leaves, and with leaf="flat" '
+                'the parameters that it finds are not leaves.\nFlatten with leaf="members".'
+            )
+        return super().__getattr__(name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not _BUFFER.fullmatch(name):
+            super().__setattr__(name, value)
+        elif value is not getattr(self, name, None):  # `wrapper.flat_param0 += 1` assigns it back.
+            raise ArgumentError(
+                f"{name} cannot be replaced: its members live in its memory.\n"
+                f"Write into it, as in `{name}.data.copy_(values)`."
+            )
+
+    def __repr__(self) -> str:
+        buffers = f"{len(self._sk_buckets)} buffers, leaf={self._sk_leaf!r}"
+        return f"{type(self).__name__}({self._sk_module!r}, {buffers})"
+
+    def state_dict(  # type: ignore[override]
+        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
+    ) -> Any:
+        """The module's own. Each entry shares its member's memory, and has no more than that."""
+        state = super().state_dict(destination, prefix, keep_vars)
+        for bucket in self._sk_buckets:
+            for index, names in enumerate(bucket.names):
+                entries = (state.get(prefix + name) for name in names)
+                aliases = [entry for entry in entries if bucket.is_alias(index, entry)]
+                values = bucket.solo(index) if aliases else None
+                for entry in aliases:
+                    entry.data = values
+        return state
+
+    @contextlib.contextmanager
+    def _sk_converting(self) -> Iterator[None]:
+        self._sk_repair()
+        for bucket in self._sk_buckets:
+            bucket.loosen()
+        try:
+            yield
+        finally:
+            self._sk_repair(retie=True)
+
+    def _sk_repair(self, retie: bool = False) -> None:
+        for bucket in self._sk_buckets:
+            bucket.repair(retie)
+
+    def __getstate__(self) -> dict[str, Any]:
+        for bucket in self._sk_buckets:
+            bucket.prepare_to_pickle()
+        return super().__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        watch_optimizers()
+
+
+def _current(bucket: Bucket) -> nn.Parameter:
+    bucket.repair()
+    bucket.flat._sk_inherit(shared_annotations(bucket.members))
+    return bucket.flat
+
+
+def _warn_of_mixed_annotations(bucket: Bucket) -> None:
+    shared = annotations_of(bucket.flat).keys()
+    pairs = zip(bucket.members, bucket.names, strict=True)
+    if odd := [names[0] for member, names in pairs if annotations_of(member).keys() - shared]:
+        warnings.warn(
+            f"The annotations of {listing(odd)} changed after flattening, and {bucket.name} "
+            "carries only those that all its members share. Annotate before flattening.",
+            stacklevel=4,
+        )
+
+
+def _after_loading(wrapper: FlattenParamsWrapper, incompatible_keys: Any) -> None:
+    wrapper._sk_repair(retie=True)
+    wrapper._sk_finish_loading(incompatible_keys)
+
+
+def _check_arguments(module: object, leaf: object, unused: object) -> None:
+    if not isinstance(module, nn.Module):
+        raise ArgumentError(
+            f"FlattenParamsWrapper: `module` is a {type(module).__name__}.\nPass a torch.nn.Module."
+        )
+    options = ("leaf", leaf, ("members", "flat")), ("unused", unused, ("raise", "zero"))
+    for name, value, allowed in options:
+        if value not in allowed:
+            raise ArgumentError(
+                f'FlattenParamsWrapper: {name}={value!r}.\nPass "{allowed[0]}" or "{allowed[1]}".'
+            )
+    taken = [name for name, p in module.named_parameters() if isinstance(p, Member)]
+    inside = [
+        part
+        for parent in module.modules()
+        for part in (module, *parent.children())
+        if isinstance(part, FlattenParamsWrapper) and part._sk_buckets
+    ]
+    if taken or inside:
+        raise ArgumentError(
+            f"{listing(taken or [tied[0] for tied in inside[0]._sk_buckets[0].names])} "
+            "cannot be flattened twice.\nCall unflatten() on the earlier wrapper first."
+        )

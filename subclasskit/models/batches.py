@@ -7,6 +7,11 @@ import gc
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
+
+from ..errors import ArgumentError, SubclassError
+from ..parameters.state import Annotations, apply_annotations, snapshot
+
 
 class Undo:
     """Calls what `callback` was given, last first, if the block raises.
@@ -30,6 +35,14 @@ class Undo:
                 for function, args in self._calls:
                     stack.callback(function, *args)
         self._calls.clear()
+
+
+def annotate_undoably(param: torch.Tensor, found: Annotations, name: str, undo: Undo) -> None:
+    undo.callback(snapshot(param))
+    try:
+        apply_annotations(param, found)
+    except SubclassError as error:
+        raise ArgumentError(f"{name} cannot take its annotations back. {error}") from error
 
 
 @contextlib.contextmanager

@@ -11,17 +11,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import ArgumentError, SubclassError
-from ..parameters.state import Annotations, annotations_of, apply_annotations, snapshot
+from ..errors import ArgumentError
+from ..parameters.state import Annotations, annotations_of, bare_class
 from ..wrappers import layers
-from . import files, snapshots
-from .batches import Undo, collector_paused
-from .contents import Reader, Writer, bare_class
+from . import links
+from .batches import Undo, annotate_undoably, collector_paused
+from .formats import files
+from .formats.contents import Reader, Writer
+from .formats.values import DTYPE_NAMES, DTYPES
+from .memory import raw_bytes, resolved
 from .preserving import preserve
 from .selection import require_module
-from .slots import Slot, every_module, every_slot, every_tensor, find_moved
 from .summaries import brief
-from .tensorfiles import DTYPE_NAMES, DTYPES, raw_bytes, resolved
+from .traversal import Slot, every_module, every_slot, every_tensor, find_moved
 
 __all__ = ["Manifest", "manifest"]
 
@@ -37,7 +39,7 @@ def manifest(model: nn.Module) -> Manifest:
         if not entry.is_parameter:
             continue
         if found := annotations_of(entry.tensor):
-            annotations[entry.names[0]] = snapshots.linked(found, names)
+            annotations[entry.names[0]] = links.linked(found, names)
         if len(entry.names) > 1:
             ties.append(entry.names)
     return Manifest(annotations, ties)
@@ -60,7 +62,7 @@ class Manifest:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Manifest):
             return NotImplemented
-        return self.ties == other.ties and snapshots.same(self.annotations, other.annotations)
+        return self.ties == other.ties and links.same(self.annotations, other.annotations)
 
     def diff(self, model: nn.Module) -> list[str]:
         """One line for each annotation, field value or tie that the model has lost.
@@ -98,7 +100,7 @@ class Manifest:
                 for cls, fields in wanted.items():
                     if any(current.losses(name, cls, fields)):
                         with contextlib.suppress(_Gone):
-                            lost.update(snapshots.resolved({cls: fields}, current.require))
+                            lost.update(links.resolved({cls: fields}, current.require))
                 param = current.get(name)
                 if lost and param is not None:
                     annotate_undoably(param, lost, name, undo)
@@ -185,16 +187,16 @@ class _Current:
             yield f"lost {cls.__name__}"
             return
         try:
-            wanted = snapshots.resolved({cls: fields}, self.require)
+            wanted = links.resolved({cls: fields}, self.require)
         except _Gone as gone:
             yield f"{cls.__name__} refers to {gone}, which the model no longer has"
             return
-        before = snapshots.linked(wanted, self._names)[cls]
-        now = snapshots.linked({cls: found[held]}, self._names)[cls]
+        before = links.linked(wanted, self._names)[cls]
+        now = links.linked({cls: found[held]}, self._names)[cls]
         for key, value in before.items():
             if key not in now:
                 yield f"lost {cls.__name__}.{key}"
-            elif not snapshots.same(value, now[key]):
+            elif not links.same(value, now[key]):
                 yield f"{cls.__name__}.{key} was {brief(value)} and is now {brief(now[key])}"
 
 
@@ -211,14 +213,6 @@ def _tie(slots: list[Slot], undo: Undo) -> None:
             continue
         if old.is_meta or old.device == kept.device:
             slot.put(kept, undo)
-
-
-def annotate_undoably(param: torch.Tensor, found: Annotations, name: str, undo: Undo) -> None:
-    undo.callback(snapshot(param))
-    try:
-        apply_annotations(param, found)
-    except SubclassError as error:
-        raise ArgumentError(f"{name} cannot take its annotations back. {error}") from error
 
 
 def _inline(tensor: torch.Tensor, _where: str) -> dict[str, Any]:

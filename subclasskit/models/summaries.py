@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..parameters import annotations_of
+from ..parameters.state import annotations_of, bare_class
 from ..wrappers import is_wrapper, take_apart
-from .contents import bare_class, obstacle
+from .formats.contents import obstacle
+from .memory import extent, overlapping
 from .selection import require_module
-from .slots import every_module, every_slot, every_tensor
-from .tensorfiles import overlapping, raw_bytes
+from .traversal import every_module, every_slot, every_tensor
 
 __all__ = ["summary"]
 
@@ -154,7 +154,7 @@ def _distinct_bytes(leaves: dict[str, torch.Tensor]) -> int:
     real = {key: leaf for key, leaf in leaves.items() if obstacle(leaf) is None}
     for group in overlapping(real):
         members = [real[key] for key in group]
-        span = max(t.data_ptr() + len(raw_bytes(t)) for t in members) - members[0].data_ptr()
+        span = max(t.data_ptr() + extent(t) for t in members) - members[0].data_ptr()
         total -= max(0, sum(map(_dense_bytes, members)) - span)
     return total
 

@@ -66,6 +66,13 @@ def loose_attributes(t: torch.Tensor) -> dict[str, Any]:
     return {k: v for k, v in state.items() if k not in taken and not is_bookkeeping(k)}
 
 
+def bare_class(tensor: torch.Tensor) -> type:
+    """The class of a tensor without its annotations."""
+    host = parts_of(type(tensor)).host
+    # The class of a flat buffer's member says where the data lies, and nothing about the data.
+    return torch.Tensor if host is None or hasattr(host, "_sk_holds_plain_data") else host
+
+
 def has_dispatch(cls: Any) -> bool:
     return cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 

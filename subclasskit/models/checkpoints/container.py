@@ -13,23 +13,14 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError, SubclassError
-from . import files
-
-DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in list(vars(torch).values())
-    if isinstance(dtype, torch.dtype)
-}
-DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+from ...errors import ArgumentError, SubclassError
+from ..formats import files
+from ..formats.values import DTYPE_NAMES, DTYPES
+from ..memory import extent, overlapping, places, raw_bytes, resolved
 
 _HEADER_KEY = "subclasskit"
 CPU = torch.device("cpu")
 _LARGE = 1 << 16
-
-# Where a tensor lies in memory that others use too: the first of them, its distance in bytes
-# from that one, and its strides.
-Place = tuple[str, int, tuple[int, ...]]
 
 
 def _safetensors() -> ModuleType:
@@ -55,61 +46,6 @@ def _is_native(dtype: torch.dtype) -> bool:
     return spec.shape == [1]
 
 
-def _extent(tensor: torch.Tensor) -> int:
-    """The bytes from the first element to the end of the last."""
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    steps = sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-    return (steps + 1) * tensor.itemsize
-
-
-def overlapping(tensors: Mapping[str, torch.Tensor]) -> list[list[str]]:
-    """The groups of tensors whose ranges of memory overlap, each by rising address."""
-    spans = sorted(
-        # An address means something only on its own device.
-        ("" if t.is_cpu else str(t.device), t.data_ptr(), order, key, _extent(t))
-        for order, (key, t) in enumerate(tensors.items())
-    )
-    groups: list[list[str]] = []
-    group: list[str] = []
-    current, end = "", 0
-    for device, start, _, key, size in spans:
-        if not size:
-            continue
-        if start >= end or device != current:
-            group, current, end = [], device, 0
-        group.append(key)
-        end = max(end, start + size)
-        if len(group) == 2:
-            groups.append(group)
-    return groups
-
-
-def places(tensors: Mapping[str, torch.Tensor]) -> dict[str, Place]:
-    """How the tensors share memory, in a form that two sets of tensors can be compared by."""
-    found = {}
-    for group in overlapping(tensors):
-        first = min(group)
-        for key in group:
-            distance = tensors[key].data_ptr() - tensors[first].data_ptr()
-            found[key] = first, distance, tensors[key].stride()
-    return found
-
-
-def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """The bytes of a tensor's range of memory, without a copy."""
-    start = int(tensor.storage_offset()) * tensor.itemsize
-    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return raw.set_(tensor.untyped_storage(), start, (_extent(tensor),), (1,))
-
-
-def resolved(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor whose memory holds its values, which that of a conjugate view does not."""
-    if tensor.is_conj() or tensor.is_neg():
-        return tensor.detach().resolve_conj().resolve_neg()
-    return tensor
-
-
 def unused_key(key: str, taken: Mapping[str, object]) -> str:
     while key in taken or key == "__metadata__":
         key += "'"
@@ -122,7 +58,7 @@ def _join(group: list[str], stored: dict[str, torch.Tensor], keys: Mapping[str, 
     starts = {key: tensor.data_ptr() for key, tensor in members.items()}
     start = min(starts.values())
     start -= start % max(tensor.itemsize for tensor in members.values())
-    size = max(starts[key] + _extent(tensor) for key, tensor in members.items()) - start
+    size = max(starts[key] + extent(tensor) for key, tensor in members.items()) - start
     for base, tensor in members.items():
         if tensor.nbytes == size and tensor.is_contiguous() and _is_native(tensor.dtype):
             stored[base] = members.pop(base)
@@ -131,7 +67,7 @@ def _join(group: list[str], stored: dict[str, torch.Tensor], keys: Mapping[str, 
         base = unused_key(f"{group[0]}.memory", keys)
         stored[base] = torch.zeros(size, dtype=torch.uint8, device="cpu")
         for key, tensor in members.items():
-            stored[base].narrow(0, starts[key] - start, _extent(tensor)).copy_(raw_bytes(tensor))
+            stored[base].narrow(0, starts[key] - start, extent(tensor)).copy_(raw_bytes(tensor))
     return {
         key: {
             "of": base,

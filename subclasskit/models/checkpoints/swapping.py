@@ -7,19 +7,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch
-from ..errors import ArgumentError, SubclassError
-from ..parameters.state import (
+from ... import _torch
+from ...errors import ArgumentError, SubclassError
+from ...parameters.state import (
     annotations_of,
     apply_annotations,
+    bare_class,
     loose_attributes,
     set_class,
     snapshot,
 )
-from ..wrappers import is_wrapper, take_apart
-from ..wrappers.gradients import ENCODING_HOOK
-from .batches import Undo
-from .contents import bare_class
+from ...wrappers import is_wrapper, take_apart
+from ...wrappers.gradients import ENCODING_HOOK
+from ..batches import Undo
 
 
 def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: Undo) -> torch.Tensor:

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import registry
-from ..errors import ArgumentError
-from ..parameters.combining import is_registered, parts_of
-from ..parameters.state import Annotations, annotations_of, is_bookkeeping
-from ..wrappers import Parts, is_wrapper, put_together, take_apart
+from ... import registry
+from ...errors import ArgumentError
+from ...parameters.combining import is_registered
+from ...parameters.state import Annotations, annotations_of, bare_class, is_bookkeeping
+from ...wrappers import Parts, is_wrapper, put_together, take_apart
 from . import values
 from .files import expect
 
@@ -40,13 +40,6 @@ def declared_extra_state(module: nn.Module) -> values.Declared:
         return values.declared_by(typing.get_type_hints(module.get_extra_state).get("return"))
     except (NameError, TypeError):
         return {}
-
-
-def bare_class(tensor: torch.Tensor) -> type:
-    """The class of a tensor without its annotations."""
-    host = parts_of(type(tensor)).host
-    # The class of a flat buffer's member says where the data lies, and nothing about the data.
-    return torch.Tensor if host is None or hasattr(host, "_sk_holds_plain_data") else host
 
 
 def obstacle(tensor: torch.Tensor) -> str | None:

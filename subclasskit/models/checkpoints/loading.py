@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import json
@@ -11,19 +12,22 @@ from collections.abc import Iterable
 import torch
 from torch import nn
 
-from .. import _torch
-from ..errors import ArgumentError
-from ..parameters.state import Annotations, annotations_of, apply_annotations
-from ..wrappers import is_wrapper
-from . import exposures, files, snapshots
-from .batches import Undo
-from .contents import Reader, Writer, bare_class, declared_extra_state
-from .manifests import annotate_undoably
+from ... import _torch
+from ...errors import ArgumentError
+from ...parameters.state import Annotations, annotations_of, apply_annotations, bare_class
+from ...wrappers import is_wrapper
+from .. import links
+from ..batches import Undo, annotate_undoably, collector_paused
+from ..formats import files
+from ..formats.contents import Reader, Writer, declared_extra_state
+from ..memory import places
+from ..preserving import preserve
+from ..selection import require_module
+from ..traversal import Slot, every_module, every_slot, with_extra_state
+from . import exposed_wrappers
+from .container import CPU, TensorFile, unused_key
 from .matching import Match, check_shape, listed, match_entries
-from .preserving import preserve
-from .slots import Slot, every_module, every_slot, with_extra_state
 from .swapping import become
-from .tensorfiles import CPU, TensorFile, places, unused_key
 
 
 @dataclasses.dataclass(slots=True)
@@ -37,11 +41,47 @@ class _Step:
     may_link: bool = False
 
 
-def restore(model: nn.Module, file: TensorFile, path: str, device: torch.device) -> None:
+@collector_paused()
+def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cpu") -> nn.Module:
+    """Makes the model's parameters, buffers and extra state what `sk.save` stored; returns it.
+
+    Wrappers, dtypes, ties and `requires_grad` come from the file, so the model may be plain or on
+    the meta device. Tensors stay on their device, and those on meta go to `device`. Parameters keep
+    their identity, so an optimizer stays valid. After an error the model is as it was.
+    """
+    require_module(model, "sk.load")
+    path = files.checked_path(path, "sk.load")
+    device = _real_device(device)
+    with contextlib.ExitStack() as stack:
+        # Tensors made in inference mode could never be trained.
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
+        file = TensorFile(path, stack.enter_context(files.opened(path)))
+        _restore(model, file, path, device)
+    return model
+
+
+def _real_device(device: torch.device | str) -> torch.device:
+    try:
+        found = torch.empty(0, device=torch.device(device)).device
+    # torch asserts when it was built without the backend.
+    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
+        raise ArgumentError(
+            f"sk.load: device={device!r} cannot be used ({str(error).splitlines()[0]:.100}).\n"
+            'Pass a device that this machine has, such as "cpu".'
+        ) from error
+    if found.type == "meta":
+        raise ArgumentError('sk.load: the meta device holds no values.\nPass device="cpu".')
+    return found
+
+
+def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device) -> None:
     with Undo() as undo:
         with files.parsing(path):
             # Exposing changes the model's names, so it alone comes before the checks.
-            created = exposures.repeat(model, file, device, undo)
+            created = exposed_wrappers.repeat(model, file, device, undo)
             modules = every_module(model)
             slots, stateful = every_slot(modules), with_extra_state(modules)
             matches = match_entries(file, slots, stateful)
@@ -86,7 +126,7 @@ def _plan(matches: list[Match], file: TensorFile, device: torch.device) -> list[
             if step.annotations is None:
                 reader = _reader(file, step.match, device)
                 step.annotations = reader.annotations(node, step.match.name)
-                step.may_link = not snapshots.is_constant(step.annotations)
+                step.may_link = not links.is_constant(step.annotations)
                 if not step.may_link:
                     constants[text] = step.annotations
     _match_sharing(steps, file)
@@ -193,7 +233,7 @@ def _annotate(step: _Step, slots: dict[str, Slot], undo: Undo) -> None:
 
     found = step.annotations or {}
     if step.may_link:
-        found = snapshots.resolved(found, find)
+        found = links.resolved(found, find)
     annotate_undoably(step.match.slots[0].get(), found, step.match.name, undo)
 
 

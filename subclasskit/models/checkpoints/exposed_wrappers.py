@@ -9,16 +9,17 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from .. import _torch
-from ..errors import ArgumentError
-from ..wrappers import is_wrapper, take_apart
-from . import files, snapshots
-from .batches import Undo
-from .contents import Reader, Writer
-from .exposing import Fields, expose
+from ... import _torch
+from ...errors import ArgumentError
+from ...wrappers import is_wrapper, take_apart
+from .. import links
+from ..batches import Undo
+from ..exposing import Fields, expose
+from ..formats import files
+from ..formats.contents import Reader, Writer
+from ..traversal import Slot, every_module, every_slot
+from .container import TensorFile
 from .matching import check_shape
-from .slots import Slot, every_module, every_slot
-from .tensorfiles import TensorFile
 
 
 def _holders(model: nn.Module) -> dict[str, Fields]:
@@ -107,7 +108,7 @@ def _check_statics(name: str, stored: Any, ours: Any) -> None:
     """Loading fills in the tensors of a wrapper that is exposed already, and nothing else."""
     if not (is_wrapper(stored) and is_wrapper(ours)):
         both_tensors = isinstance(stored, torch.Tensor) and isinstance(ours, torch.Tensor)
-        if both_tensors or snapshots.same(stored, ours):
+        if both_tensors or links.same(stored, ours):
             return
     elif (theirs := take_apart(stored)).cls is (own := take_apart(ours)).cls:
         for key, value in theirs.values.items():

@@ -12,9 +12,18 @@ import torch
 
 from .. import fields
 from ..parameters.state import Annotations
-from .values import MAX_DEPTH, Link
+
+# How many levels of wrappers and containers a file may hold.
+MAX_DEPTH = 32
 
 _ATOMS = {type(None), bool, int, float, str}
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """Stands for one of the model's own tensors in the field of an annotation."""
+
+    name: str
 
 
 def linked(found: Annotations, names: Mapping[int, str]) -> Annotations:

@@ -1,4 +1,4 @@
-"""A whole model in one safetensors file: wrappers, annotations and ties too."""
+"""Writing a checkpoint."""
 
 from __future__ import annotations
 
@@ -9,17 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch
-from ..errors import ArgumentError
-from ..parameters import annotations_of
-from . import exposures, files, snapshots, tensorfiles
-from .batches import collector_paused
-from .contents import Writer, declared_extra_state
-from .restoring import restore
-from .selection import require_module
-from .slots import Entry, Slot, every_module, every_slot, every_tensor, with_extra_state
-
-__all__ = ["load", "save"]
+from ... import _torch
+from ...errors import ArgumentError
+from ...parameters import annotations_of
+from .. import links
+from ..batches import collector_paused
+from ..formats import files
+from ..formats.contents import Writer, declared_extra_state
+from ..selection import require_module
+from ..traversal import Entry, Slot, every_module, every_slot, every_tensor, with_extra_state
+from . import container, exposed_wrappers
 
 
 @collector_paused()
@@ -37,7 +36,7 @@ def save(model: nn.Module, path: files.Path) -> None:
     tensors: dict[str, torch.Tensor] = {}
 
     def store(tensor: torch.Tensor, where: str) -> str:
-        key = tensorfiles.unused_key(where, tensors)
+        key = container.unused_key(where, tensors)
         tensors[key] = tensor
         return key
 
@@ -56,49 +55,13 @@ def save(model: nn.Module, path: files.Path) -> None:
 
     header = files.new_header("checkpoint")
     header["entries"] = records
-    header["exposed"] = exposures.recorded(model, tensors)
+    header["exposed"] = exposed_wrappers.recorded(model, tensors)
     header["non_persistent"] = [name for name, slot in slots.items() if not slot.persistent]
     header["extra_state"] = {
         name: writer.value(module.get_extra_state(), name, declared_extra_state(module))
         for name, module in extra_state.items()
     }
-    tensorfiles.write(path, tensors, header)
-
-
-@collector_paused()
-def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cpu") -> nn.Module:
-    """Makes the model's parameters, buffers and extra state what `sk.save` stored; returns it.
-
-    Wrappers, dtypes, ties and `requires_grad` come from the file, so the model may be plain or on
-    the meta device. Tensors stay on their device, and those on meta go to `device`. Parameters keep
-    their identity, so an optimizer stays valid. After an error the model is as it was.
-    """
-    require_module(model, "sk.load")
-    path = files.checked_path(path, "sk.load")
-    device = _real_device(device)
-    with contextlib.ExitStack() as stack:
-        # Tensors made in inference mode could never be trained.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        file = tensorfiles.TensorFile(path, stack.enter_context(files.opened(path)))
-        restore(model, file, path, device)
-    return model
-
-
-def _real_device(device: torch.device | str) -> torch.device:
-    try:
-        found = torch.empty(0, device=torch.device(device)).device
-    # torch asserts when it was built without the backend.
-    except (RuntimeError, TypeError, AssertionError, ImportError) as error:
-        raise ArgumentError(
-            f"sk.load: device={device!r} cannot be used ({str(error).splitlines()[0]:.100}).\n"
-            'Pass a device that this machine has, such as "cpu".'
-        ) from error
-    if found.type == "meta":
-        raise ArgumentError('sk.load: the meta device holds no values.\nPass device="cpu".')
-    return found
+    container.write(path, tensors, header)
 
 
 def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str, Any]:
@@ -111,7 +74,7 @@ def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str,
     if tied:
         record["tied"] = tied
     if found := annotations_of(tensor):
-        record["annotations"] = writer.annotations(snapshots.linked(found, names), name)
+        record["annotations"] = writer.annotations(links.linked(found, names), name)
     return record
 
 

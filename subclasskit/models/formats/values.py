@@ -15,21 +15,19 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError
+from ...errors import ArgumentError
+from ..links import MAX_DEPTH, Link
 from .files import expect
-from .tensorfiles import DTYPE_NAMES, DTYPES
 
-MAX_DEPTH = 32
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in list(vars(torch).values())
+    if isinstance(dtype, torch.dtype)
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 
 # The enums, dataclasses and named tuples that a value may hold, by their own name.
 Declared = Mapping[str, type]
-
-
-@dataclasses.dataclass(frozen=True)
-class Link:
-    """Stands for one of the model's own tensors in the field of an annotation."""
-
-    name: str
 
 
 def _constants(kind: type) -> tuple[Callable[[Any], str], Callable[[str], Any]]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from ..errors import ArgumentError, SubclassError
+from ...errors import ArgumentError, SubclassError
 
 Path = str | os.PathLike[str]
 

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from ..errors import ArgumentError
-from ..wrappers import is_wrapper
-from . import files
-from .contents import bare_class
-from .slots import Slot
-from .tensorfiles import TensorFile
+from ...errors import ArgumentError
+from ...parameters.state import bare_class
+from ...wrappers import is_wrapper
+from ..formats import files
+from ..traversal import Slot
+from .container import TensorFile
 
 
 class Match(NamedTuple):

@@ -1,0 +1,1 @@
+"""The JSON that manifests and checkpoints share. docs/checkpoints.md is its specification."""

@@ -1,18 +1,26 @@
-"""What annotations cost: in a training step, and to put on a large model."""
+"""What annotations cost: in a training step, on a large model, and in a checkpoint."""
 
 from __future__ import annotations
 
 import copy
+import functools
 import gc
 import statistics
+import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from timing import compare, machine, verdict
 from torch import nn
 
 import subclasskit as sk
+
+# "About ten times as long" for ten times the parameters.
+MOST_GROWTH = 13
+MOST_OVERHEAD = 1.5
 
 
 @sk.parameter
@@ -23,6 +31,47 @@ class Sharded(nn.Parameter):
 @sk.parameter
 class NoDecay(nn.Parameter):
     pass
+
+
+@sk.tensor
+class Int8:
+    codes: torch.Tensor
+    scale: torch.Tensor
+
+    def materialize(self) -> torch.Tensor:
+        return self.codes.to(self.scale.dtype) * self.scale
+
+    @classmethod
+    def encode(cls, dense: torch.Tensor) -> Int8:
+        scale = dense.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
+        return cls((dense / scale).round().to(torch.int8), scale)
+
+
+class Fields(nn.Module):
+    """A linear layer in int8, as it is kept without a wrapper."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.register_buffer("codes", torch.ones(width, width, dtype=torch.int8))
+        self.register_buffer("scale", torch.ones(width, 1))
+        self.bias = nn.Parameter(torch.ones(width))
+
+
+def stack(layers: int, make: Callable[[], nn.Module]) -> nn.Module:
+    """A tree with ten children to a module: `load_state_dict` is quadratic in a flat list."""
+    if layers <= 10:
+        return nn.Sequential(*(make() for _ in range(layers)))
+    return nn.Sequential(*(stack(layers // 10, make) for _ in range(10)))
+
+
+def linears(layers: int, width: int) -> nn.Module:
+    return stack(layers, lambda: nn.Linear(width, width))
+
+
+def report(name: str, time: float, base: float, most: float) -> None:
+    ratio = time / base
+    times = f"{time * 1e3:7.1f} ms / {base * 1e3:6.1f} ms"
+    print(f"  {name:15} {times} = {ratio:5.2f}x  (at most {most}x: {verdict(ratio <= most)})")
 
 
 def annotated(model: nn.Module) -> nn.Module:
@@ -59,24 +108,72 @@ def training() -> None:
 
 
 def seconds_to_annotate(parameters: int) -> float:
-    model = nn.Sequential(*(nn.Linear(1, 1) for _ in range(parameters // 2)))
+    model = linears(parameters // 2, 4)
     gc.collect()
     start = time.process_time()
     sk.annotate(model, Sharded, shard_dim=1)
     return time.process_time() - start
 
 
-def scaling() -> None:
+def growth(folder: Path) -> None:
+    print("\n10,000 annotated parameters over 1,000")
     # Each round needs fresh models, so this cannot go through `compare`.
-    rounds = [(seconds_to_annotate(1_000), seconds_to_annotate(10_000)) for _ in range(7)]
-    small, large = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"sk.annotate: 1,000 parameters {small * 1e3:.1f} ms, 10,000 {large / small:.1f}x that "
-        f"(target about 10x, taken as 13x at most: {verdict(large / small <= 13)})"
-    )
+    rounds = [(seconds_to_annotate(10_000), seconds_to_annotate(1000)) for _ in range(7)]
+    report("annotate", *map(statistics.median, zip(*rounds, strict=True)), MOST_GROWTH)
+
+    models = {n: sk.annotate(linears(n // 2, 4), Sharded) for n in (10_000, 1000)}
+    calls = {"manifest": lambda model, _: sk.manifest(model), "save": sk.save, "load": sk.load}
+    for name, call in calls.items():
+        work = {str(n): functools.partial(call, models[n], folder / str(n)) for n in models}
+        report(name, *compare(work, rounds=7, seconds=0.2).values(), MOST_GROWTH)
+
+
+def overhead(title: str, layers: int, width: int, folder: Path, *, int8: bool) -> None:
+    """The other side keeps the same bytes as plain tensors, through `state_dict`."""
+    print(f"\n{title}, over safetensors on the same tensors")
+
+    def their_model() -> nn.Module:
+        return stack(layers, lambda: Fields(width)) if int8 else linears(layers, width)
+
+    ours, theirs = linears(layers, width), their_model()
+    ours = sk.wrap(ours, Int8.encode, "*.weight") if int8 else sk.annotate(ours, Sharded)
+    our_file, their_file = folder / "ours", folder / "theirs"
+    save = {
+        "ours": lambda: sk.save(ours, our_file),
+        "theirs": lambda: save_file(theirs.state_dict(), their_file),
+    }
+    report("save", *compare(save, rounds=15).values(), MOST_OVERHEAD)
+    load = {
+        "ours": lambda: sk.load(ours, our_file),
+        "theirs": lambda: theirs.load_state_dict(load_file(their_file)),
+    }
+    report("load", *compare(load, rounds=9).values(), MOST_OVERHEAD)
+
+    # `compare` makes three calls before its rounds.
+    with torch.device("meta"):
+        our_empty = [linears(layers, width) for _ in range(3 + 7)]
+        their_empty = [their_model() for _ in range(3 + 7)]
+    load = {
+        "ours": lambda: sk.load(our_empty.pop(), our_file),
+        # Both sides read every byte; by default safetensors would only map the file.
+        "theirs": lambda: their_empty.pop().load_state_dict(
+            load_file(their_file, backend="pread"), assign=True
+        ),
+    }
+    report("load into meta", *compare(load, rounds=7, seconds=0).values(), MOST_OVERHEAD)
+
+
+def checkpoints() -> None:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        growth(folder)
+        overhead("Annotated: 40 tensors, 80 MiB", 20, 1024, folder, int8=False)
+        overhead("Annotated: 2,000 tiny tensors", 1000, 4, folder, int8=False)
+        overhead("Int8: 60 tensors, 80 MiB", 20, 2048, folder, int8=True)
+        overhead("Int8: 3,000 tiny tensors", 1000, 4, folder, int8=True)
 
 
 if __name__ == "__main__":
     print(machine())
     training()
-    scaling()
+    checkpoints()

@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+TORCH_VENV ?= .venv-torch$(TORCH)
 
-.PHONY: demo test bench
+.PHONY: demo test test-torch bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python recipes/quickstart.py $(if $(TEXT),"$(TEXT)")
@@ -13,6 +14,10 @@ test: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
+# The tests on another torch, in a venv of its own: make test-torch TORCH=2.11.0 [ARGS=tests/modes]
+test-torch: $(TORCH_VENV)/installed-torch$(TORCH)
+	$(TORCH_VENV)/bin/python -m pytest -q $(or $(ARGS),-n 2 --dist worksteal)
+
 bench: $(VENV)/installed-dev
 	@set -e; for script in $(filter-out benchmarks/timing.py,$(wildcard benchmarks/*.py)); do \
 		echo "== $$script"; $(BIN)/python $$script; done
@@ -22,4 +27,12 @@ $(BIN)/python:
 
 $(VENV)/installed-%: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[$*]"
+	touch $@
+
+$(TORCH_VENV)/installed-torch$(TORCH): pyproject.toml constraints.txt
+	$(if $(TORCH),,$(error Name a version, as in: make test-torch TORCH=2.11.0))
+	test -x $(@D)/bin/python || $(PYTHON) -m venv $(@D)
+	rm -f $(@D)/installed-*
+	sed 's/^torch==.*/torch==$(TORCH)/' constraints.txt > $(@D)/constraints.txt
+	$(@D)/bin/python -m pip install --quiet -c $(@D)/constraints.txt -e ".[dev]"
 	touch $@

@@ -1,0 +1,45 @@
+"""What `import subclasskit` gives, and what it loads."""
+
+import inspect
+import pkgutil
+import subprocess
+import sys
+
+import subclasskit as sk
+
+from .sources import ROOT
+
+
+def test_all_lists_every_public_name():
+    public = [name for name, value in vars(sk).items() if not inspect.ismodule(value)]
+    assert sorted(sk.__all__) == sorted(name for name in public if not name.startswith("_"))
+
+
+def test_no_module_shares_a_name_with_an_export():
+    # Importing such a module would replace the export.
+    names = {module.name for module in pkgutil.iter_modules(sk.__path__)}
+    assert names & set(sk.__all__) == set()
+
+
+def test_every_export_has_a_docstring():
+    assert [name for name in sk.__all__ if not getattr(sk, name).__doc__] == []
+
+
+def test_every_exported_error_has_the_one_base():
+    classes = [value for value in vars(sk).values() if isinstance(value, type)]
+    errors = [cls for cls in classes if issubclass(cls, Exception)]
+    assert len(errors) > 1 and all(issubclass(cls, sk.SubclassError) for cls in errors)
+
+
+def test_importing_loads_neither_dynamo_nor_dtensor_nor_an_extra():
+    # torch itself loads numpy and tqdm where it finds them.
+    script = (
+        "import sys, torch; before = set(sys.modules); import subclasskit; "
+        "print(*before); print(*sys.modules.keys() - before)"
+    )
+    output = subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True)
+    before, added = (set(line.split()) for line in output.splitlines()[-2:])
+    assert "subclasskit" in added
+    assert {"torch._dynamo", "torch.distributed.tensor"} & (before | added) == set()
+    required = {"subclasskit", "torch", "typing_extensions", *sys.stdlib_module_names}
+    assert {name.split(".")[0] for name in added} - required == set()

@@ -309,6 +309,9 @@ def set_thread_value(key: str, value: Any) -> None:
 
 # --------------------------------------------------------------------------------- who is calling
 
+# Where `torch.Tensor` and its Python methods are defined.
+TENSOR_MODULE = "torch._tensor"
+
 
 def caller_frame(depth: int = 0) -> FrameType:
     """The frame that called the function which asks, or one `depth` further out."""

@@ -9,6 +9,7 @@ import dis
 from types import FrameType
 from typing import Any
 
+from .. import _torch
 from ..errors import DispatchError
 
 
@@ -24,7 +25,7 @@ def would_be_swallowed(caller: FrameType | None) -> bool:
     """Whether the frame that called into torch is evaluating a symbol such as `+` or `==`."""
     if caller is None:
         return False
-    if caller.f_globals.get("__name__") == "torch._tensor":
+    if caller.f_globals.get("__name__") == _torch.TENSOR_MODULE:
         return caller.f_code.co_name.startswith("__") or caller.f_code.co_name == "wrapped"
     instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]
     return instruction in ("BINARY_OP", "COMPARE_OP", "UNARY_INVERT")

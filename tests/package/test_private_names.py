@@ -71,12 +71,14 @@ def uses_private_name(node):
         ):
             return is_foreign(name)
         case ast.Constant(value=str(text)):
-            return is_private_path(text) or (is_private(text) and text in ON_TORCH_OBJECTS)
+            is_attribute = is_private(text) and text in ON_TORCH_OBJECTS
+            return is_private_path(text) or (is_attribute and not hasattr(torch.ops.aten, text))
     return False
 
 
 def private_uses(path, tree):
-    nodes = filter(uses_private_name, ast.walk(tree))
+    methods = {f"self.{n.name}" for n in ast.walk(tree) if isinstance(n, ast.FunctionDef)}
+    nodes = [n for n in ast.walk(tree) if uses_private_name(n) and ast.unparse(n) not in methods]
     return [f"{path}:{node.lineno} {ast.unparse(node)}" for node in nodes]
 
 

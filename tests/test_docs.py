@@ -28,8 +28,23 @@ def test_examples_run(page, tmp_path, monkeypatch):
         exec(compile(padding + block[1], str(page), "exec"), vars(module))
 
 
+def anchors(page):
+    """The names that GitHub gives the page's headings."""
+    prose = re.sub(r"```.*?```", "", page.read_text("utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", re.sub(r"\]\([^)]*\)", "", prose), re.MULTILINE)
+    names = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+    repeats = [names[:index].count(name) for index, name in enumerate(names)]
+    return [f"{name}-{n}" if n else name for name, n in zip(names, repeats, strict=True)]
+
+
+def leads_somewhere(page, link):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @pytest.mark.parametrize("page", [page for page in PAGES if page.exists()], ids=relative)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text("utf-8"), flags=re.DOTALL)
-    links = re.findall(r"\]\((?!https?:)([^)#]+)[^)]*\)", prose)
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose)
+    assert [link for link in links if not leads_somewhere(page, link)] == []

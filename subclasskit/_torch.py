@@ -10,9 +10,9 @@ import inspect
 import operator
 import sys
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -707,6 +707,138 @@ def ddp_is_reducing(ddp: Any) -> bool:
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """The hooks of one kind, such as "step_pre" or "load_state_dict_post"."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
+
+
+# -------------------------------------------------------------------------------- torch.distributed
+
+
+# FSDP2, DDP and `distribute_module` offer a tensor subclass no hook while they set a module up, so
+# they are recognized by their frames.
+_FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
+_DDP_BROADCASTS = ("_sync_params_and_buffers", "_distributed_broadcast_coalesced")
+# Deep enough for a few layers of wrappers and modes between torch's call and ours.
+_DEEPEST = 48
+
+
+class ShardRequest(NamedTuple):
+    """What `fully_shard` is doing to one parameter."""
+
+    # FSDP's record of the parameter, which lives as long as the module is sharded.
+    owner: Any
+    name: str
+    dim: int
+    rank: int
+    world: int
+    trainable: bool
+    device: torch.device
+    group: Any
+
+
+def fsdp_caller() -> FrameType | None:
+    """The frame that called the caller, if it is FSDP2's code for one parameter."""
+    frame = sys._getframe(2)
+    return frame if frame.f_globals.get("__name__") == _FSDP else None
+
+
+def fsdp_shard_request(frame: FrameType) -> ShardRequest | None:
+    """None if the parameter is sharded already, and FSDP2 is only padding its shard again."""
+    if frame.f_code.co_name == "reset_sharded_param":
+        return None
+    local = frame.f_locals
+    owner, info = local["self"], local["self"]._module_info
+    return ShardRequest(
+        owner,
+        f"{type(info.module).__name__}.{info.param_name}",
+        local["shard_dim"],
+        local["shard_rank"],
+        local["shard_world_size"],
+        local["param"].requires_grad,
+        owner.device,
+        getattr(owner.mesh_info, "shard_process_group", None),
+    )
+
+
+def fsdp_owner(frame: FrameType) -> Any:
+    return frame.f_locals.get("self")
+
+
+def fsdp_compute_dtype(owner: Any) -> torch.dtype | None:
+    return owner.mp_policy.param_dtype
+
+
+def _distributed_frame(names: Collection[str]) -> FrameType | None:
+    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
+        return None
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_DEEPEST):
+        if frame is None:
+            break
+        if frame.f_code.co_name in names and frame.f_globals["__name__"].startswith("torch."):
+            return frame
+        frame = frame.f_back
+    return None
+
+
+def ddp_broadcast() -> tuple[Any, int] | None:
+    """The group and its source rank, if DDP is now copying one rank's module state to the rest."""
+    frame = _distributed_frame(_DDP_BROADCASTS)
+    if frame is None:
+        return None
+    local = frame.f_locals
+    if "src" in local:
+        return local["process_group"], local["src"]
+    return local["self"].process_group, local["authoritative_rank"]
+
+
+def in_distribute_module() -> bool:
+    return _distributed_frame(("distribute_module",)) is not None
+
+
+def in_distribute_tensor() -> bool:
+    return _distributed_frame(("distribute_tensor",)) is not None
+
+
+def wait_for_collective(result: Any, written: Sequence[torch.Tensor]) -> None:
+    """Waits for a c10d operator, which returns its work last, or for a functional collective."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if isinstance(work, torch.ScriptObject):
+        # NCCL returns no work for a call that is not asynchronous.
+        unboxed = torch.distributed.Work.unbox(work)
+        if unboxed is not None:
+            unboxed.wait()
+    else:
+        for tensor in written:
+            torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def register_dtensor_rule(
+    op: Any, choices: Callable[..., list[list[Any]]], is_valid: Callable[..., bool]
+) -> None:
+    """As `register_sharding`, which cannot reject a combination over several mesh dimensions.
+
+    `choices(*args)` lists, for one mesh dimension, the placement of the result and then of each
+    tensor argument. `is_valid(*args)` judges a whole combination. Both get specs for tensors.
+    """
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo
+    from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+
+    def strategy(schema: Any) -> Any:
+        given = schema.args_schema
+        places = [i for i, arg in enumerate(given) if isinstance(arg, OpStrategy)]
+
+        def with_specs(specs: Sequence[Any]) -> list[Any]:
+            by_place = dict(zip(places, specs, strict=True))
+            return [by_place.get(i, arg) for i, arg in enumerate(given)]
+
+        now = [given[i].strategies[0].output_spec for i in places]
+        every = expand_to_full_mesh_op_strategy(now[0].mesh, schema, choices(*with_specs(now)))
+        valid = [s for s in every.strategies if is_valid(*with_specs(s.input_specs or ()))]
+        return OpStrategy(valid)
+
+    # From 0 on, every argument that is not a tensor is part of the key of DTensor's cache.
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagator.register_op_strategy(op, strategy, RuntimeSchemaInfo(static_argnum=0))
 
 
 # ----------------------------------------------------------------------- torch's operator samples

@@ -9,7 +9,7 @@ import torch
 
 from .. import _torch
 from ..errors import ArgumentError, DispatchError
-from . import copying, gradients, swapping, tracing
+from . import copying, gradients, sharding, swapping, tracing
 from .construction import construct
 from .dense import fully_dense
 from .dispatch import dispatch
@@ -29,6 +29,9 @@ class Wrapper(Shell):
     __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
     _sk_on_functions = on_function
     reencode = default_reencode
+    new_zeros = sharding.new_zeros
+    fsdp_pre_all_gather = property(sharding.pre_all_gather)
+    fsdp_post_all_gather = sharding.post_all_gather
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return construct(cls, args, kwargs)

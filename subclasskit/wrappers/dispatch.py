@@ -14,7 +14,7 @@ import torch
 from .. import _torch
 from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
-from . import fallback, ruling, structural, transparent
+from . import collectives, fallback, ruling, structural, transparent
 from .ruling import has_rule
 from .shells import Shell, Spec, is_traced, stack_of, statics_of, tensors_of
 
@@ -23,6 +23,8 @@ Route = Callable[[Spec, Plan, Args, Kwargs], Any]
 _NO_KWARGS: Kwargs = {}
 
 
+# After a graph break, dynamo would otherwise compile this frame as if it were the user's.
+@_torch.never_compiled(callees=True)
 def dispatch(
     cls: type[Shell], op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
@@ -46,6 +48,7 @@ def _route(spec: Spec, op: Any) -> tuple[Route, Plan]:
     direct = spec.transparent and not (ruled or plan.decompose or plan.is_batch)
     direct = direct and not (spec.sees_functions and plan.written)
     route = _ON_METADATA.get(str(op)) or (transparent.run if direct else _resolve)
+    route = collectives.route_for(spec, plan, _resolve) or route
     spec.routes[id(op)] = route, plan
     return route, plan
 

@@ -1,0 +1,237 @@
+"""Cutting an encoded wrapper into one whole wrapper for each rank, or saying why that cannot be.
+
+Every rank checks every shard, so that all of them refuse the same parameters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from .._torch import ShardRequest
+from ..errors import DispatchError
+from .agreement import deep_statics, ranks_agree
+from .dense import fully_dense
+from .pieces import Span, leaves, slicings, transplanted, with_leaves
+from .shells import Shell, form_of, make, tensors_of, values_of
+from .writes import converted, default_reencode, encoded_like, is_writable
+
+Tensor = torch.Tensor
+
+# Relative errors. The first allows for a `materialize` that sums in an order which depends on the
+# shape. Rounding again stays below the second, even at 4 bits; an encoding that depends on where
+# a row is, such as a triangular one, does not.
+_NOISE = 1e-6
+_ROUNDING = 0.25
+
+
+class Joint(NamedTuple):
+    """How the leaves of all the shards, laid end to end, make the whole wrapper."""
+
+    # The whole wrapper, on the meta device.
+    skeleton: Shell
+    # For each leaf, its elements in a shard of full size, and in this rank's.
+    padded: list[int]
+    own: list[int]
+    # What the skeleton takes for granted about this rank's shard.
+    statics: list[Any]
+
+
+def split(w: Shell, size: int, request: ShardRequest) -> tuple[Shell, Joint | None]:
+    """This rank's shard of the whole wrapper `w`, which is cut every `size` rows."""
+    name, dim = w._sk_spec.name, request.dim
+    refuse = functools.partial(_refuse, w, request)
+    if hasattr(w, "encode_grad"):
+        refuse(f"{name} keeps its gradient encoded, and FSDP reduces dense rows")
+    if request.trainable and not is_writable(w):
+        refuse(f"it requires grad, and {name} has no encode for an optimizer to write through")
+    rows = w.shape[dim]
+    spans = [Span(dim, start, min(size, rows - start)) for start in range(0, rows, size)]
+    joins = len(spans) == 1 or _try_on_random_values(w, size, request, refuse)
+
+    dense = None if w.is_meta else fully_dense(w)
+    first, shard, shapes = None, None, []
+    for rank, span in enumerate(spans):
+        piece, sliced = _piece(w, span, dense, request.trainable, refuse)
+        joins = joins and sliced
+        shapes.append([leaf.shape for leaf in leaves(piece)])
+        first = piece if first is None else first
+        shard = piece if rank == request.rank else shard
+    if len(spans) < request.world:
+        empty = _empty(first, dim, refuse)
+        shard = empty if shard is None else shard
+    if shard is None:
+        refuse("it has no elements")
+
+    joins = joins and dim == 0 and _lie_end_to_end(w, shapes)
+    # Ranks that were built from different values may differ in a static field, or in `joins`.
+    # With one rank, FSDP2 passes on only the first of the tensors that it is given.
+    plan = (deep_statics(w), shapes) if joins else None
+    if request.world == 1 or not ranks_agree(plan, request.group, request.device) or not joins:
+        return _contiguous(shard), None
+    skeleton = with_leaves(w, [leaf.to("meta") for leaf in leaves(w)])
+    padded, own = [shape.numel() for shape in shapes[0]], [t.numel() for t in leaves(shard)]
+    return _contiguous(shard), Joint(skeleton, padded, own, deep_statics(shard))
+
+
+def _refuse(w: Shell, request: ShardRequest, why: str, cause: Exception | None = None) -> NoReturn:
+    raise DispatchError(
+        f"fully_shard cannot split {request.name}, a {w._sk_spec.name} of shape {tuple(w.shape)}, "
+        f"over {request.world} ranks: {why}.\nShard its fields by calling sk.expose first, "
+        "make it dense with sk.wrap(model, sk.materialize), or list it in `ignored_params`."
+    ) from cause
+
+
+def _shape_with(w: Shell, dim: int, rows: int) -> torch.Size:
+    return torch.Size((*w.shape[:dim], rows, *w.shape[dim + 1 :]))
+
+
+def _encoded(w: Shell, dense: Tensor) -> Shell:
+    """`dense` in the class of `w`. A class's own `reencode` may count on the shape of `w`."""
+    new = default_reencode(w, dense)
+    if not isinstance(new, w._sk_spec.cls) or new.shape != dense.shape:
+        raise DispatchError(f"it did not return a {w._sk_spec.name} of that shape")
+    values = values_of(new)
+    # As after a write, a field that was a wrapper still is one.
+    for name, old in tensors_of(w).items():
+        if isinstance(old, Shell) and values[name] is not None:
+            values[name] = converted(old, values[name])
+    return make(w._sk_spec, form_of(new)._replace(dtype=dense.dtype), values)
+
+
+def _error(w: Shell, wanted: Tensor) -> float:
+    """How far the value of `w` is from `wanted`, relative to the size of that."""
+    got = fully_dense(w)
+    if torch.equal(got, wanted):
+        return 0.0
+    wide = torch.promote_types(wanted.dtype, torch.float32)
+    got, wanted = (t.to(wide).nan_to_num(0.0, 1.0, -1.0) for t in (got, wanted))
+    return float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))
+
+
+def _sliced(w: Shell, span: Span, wanted: Tensor | None) -> Shell | None:
+    """That span of `w` made from slices of its fields, if some slices have the wanted value."""
+    shape = _shape_with(w, span.dim, span.length)
+
+    def like_a_new_encoding() -> Shell | None:
+        # This has the right static fields too, where one of them is the shape.
+        template = _encoded(w, torch.zeros(shape, dtype=w.dtype, device=w.device))
+        return transplanted(template, 0, w, span)
+
+    def guesses() -> Iterator[Callable[[], Shell | None]]:
+        if hasattr(w, "encode"):
+            yield like_a_new_encoding
+        for cut in slicings(w, span):
+            yield functools.partial(with_leaves, w, cut, resized=True)
+
+    for guess in guesses():
+        # The user's code may fail in any way on fields that were cut wrongly.
+        with contextlib.suppress(Exception):
+            piece = guess()
+            fits = piece is not None and piece.shape == shape
+            if piece is not None and fits and (wanted is None or _error(piece, wanted) <= _NOISE):
+                return piece
+    return None
+
+
+def _encoded_again(
+    w: Shell, wanted: Tensor, refuse: Callable[..., NoReturn]
+) -> tuple[Shell, float]:
+    name, shape = w._sk_spec.name, tuple(wanted.shape)
+    if not hasattr(w, "encode"):
+        refuse(f"no slices of its fields give a part of its value, and {name} has no encode")
+    try:
+        piece = _encoded(w, wanted.clone())
+        error = 0.0 if wanted.is_meta else _error(piece, wanted)
+    except Exception as failure:
+        refuse(f"{name}.encode failed on a shard of shape {shape} ({failure})", failure)
+    if error > _ROUNDING:
+        refuse(f"{name}.encode changes a shard of shape {shape} by {error:.0%} of its norm")
+    return piece, error
+
+
+def _piece(
+    w: Shell, span: Span, dense: Tensor | None, trainable: bool, refuse: Callable[..., NoReturn]
+) -> tuple[Shell, bool]:
+    """One shard, and whether it is made of slices of the fields."""
+    if span.length == w.shape[span.dim]:
+        return with_leaves(w, [leaf.clone() for leaf in leaves(w)]), True
+    wanted = None if dense is None else dense.narrow(*span)
+    piece = _sliced(w, span, wanted)
+    if piece is not None:
+        return piece, True
+    if wanted is None:
+        # `encode` may need values, which a meta tensor does not have.
+        shape = _shape_with(w, span.dim, span.length)
+        piece, _ = _encoded_again(w, torch.zeros(shape, dtype=w.dtype, device="cpu"), refuse)
+        return with_leaves(piece, [leaf.to("meta") for leaf in leaves(piece)]), False
+    piece, error = _encoded_again(w, wanted, refuse)
+    if error and not trainable:
+        refuse("it is frozen, its fields do not split, and encoding a shard would round it again")
+    return piece, False
+
+
+def _try_on_random_values(
+    w: Shell, size: int, request: ShardRequest, refuse: Callable[..., NoReturn]
+) -> bool:
+    """Refuses a class that cannot write to a shard. Says whether its fields split for any value.
+
+    The parameter's own value may be missing, or zeros, which hide both.
+    """
+    if not hasattr(w, "encode"):
+        return not w.is_meta
+    dim = request.dim
+    shape = _shape_with(w, dim, 2 * size)
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    try:
+        probe = _encoded(w, (8 * values).to(request.device, w.dtype))
+        dense = fully_dense(probe)
+    except Exception:
+        # The class takes only certain values. Gathering dense shards is right whatever it does.
+        return False
+    spans = [Span(dim, 0, size), Span(dim, size, size)]
+    if request.trainable or w.is_meta:
+        _encoded_again(probe, dense.narrow(*spans[1]), refuse)
+    return all(_sliced(probe, span, dense.narrow(*span)) is not None for span in spans)
+
+
+def _empty(like: Shell | None, dim: int, refuse: Callable[..., NoReturn]) -> Shell | None:
+    """The shard of a rank that is left with no rows."""
+    if like is None:
+        return None
+    rows, shape = like.shape[dim], _shape_with(like, dim, 0)
+    none = [(t[:0] if t.dim() and len(t) == rows else t).clone() for t in leaves(like)]
+    values = values_of(with_leaves(like, none))
+    empty = make(like._sk_spec, form_of(like)._replace(shape=shape), values)
+    try:
+        dense = fully_dense(empty)
+        if is_writable(empty):
+            encoded_like(empty, dense)
+    except Exception as failure:
+        refuse(f"some ranks get no rows, and the class fails on such a shard ({failure})", failure)
+    return empty
+
+
+def _lie_end_to_end(w: Shell, shapes: list[list[torch.Size]]) -> bool:
+    """Whether each leaf of `w` is those of its shards, joined along their first dimension."""
+    own = leaves(w)
+    if any(type(t) is not Tensor or t.layout is not torch.strided for t in own):
+        return False
+    if len(shapes) == 1 or any(len(of_shard) != len(own) for of_shard in shapes):
+        return False
+    for leaf, parts in zip(own, zip(*shapes, strict=True), strict=True):
+        if not leaf.dim() or any(part[1:] != leaf.shape[1:] for part in parts):
+            return False
+        *full, last = [part[0] for part in parts]
+        if len(set(full)) != 1 or last > full[0] or sum(full) + last != len(leaf):
+            return False
+    return True
+
+
+def _contiguous(w: Shell) -> Shell:
+    stride = torch.empty(w.shape, device="meta").stride()
+    return make(w._sk_spec, form_of(w)._replace(stride=stride), values_of(w))

@@ -1,0 +1,200 @@
+"""A small model, the kinds of weight that it may have, and training it alone or on two ranks."""
+
+import functools
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import subclasskit as sk
+from tests.distributed.ranks import DEVICE, WORLD
+from tests.samples import Flipped, Int8, LowRank, Tagged
+
+STEPS = 3
+
+
+@sk.parameter
+class Role(nn.Parameter):
+    role: str = "unset"
+
+
+@sk.tensor
+class PerTensor(torch.Tensor):
+    """One scale for all rows, which `encode` cannot find for a tensor with no elements."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+
+    def materialize(self):
+        return self.codes * self.scale
+
+    @classmethod
+    def encode(cls, dense):
+        scale = dense.abs().max().clamp(min=1e-12) / 127
+        return cls((dense / scale).round().to(torch.int8), scale)
+
+
+@sk.tensor
+class Grouped(torch.Tensor):
+    """A scale for every four elements, whatever the rows are. The shape is a static field."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+    dims: tuple
+
+    def materialize(self):
+        return (self.codes * self.scale).flatten()[: torch.Size(self.dims).numel()].view(self.dims)
+
+    @classmethod
+    def encode(cls, dense):
+        groups = nn.functional.pad(dense.flatten(), (0, -dense.numel() % 4)).view(-1, 4)
+        scale = groups.abs().amax(1, keepdim=True).clamp(min=1e-12) / 127
+        return cls((groups / scale).round().to(torch.int8), scale, tuple(dense.shape))
+
+
+class Net(nn.Module):
+    """Its forward records the class and the annotations of the weight that it sees."""
+
+    def __init__(self, hidden=8, out=4):
+        super().__init__()
+        self.up, self.down = nn.Linear(4, hidden), nn.Linear(hidden, out)
+        self.seen = []
+        self.up.register_forward_pre_hook(self._look)
+
+    def _look(self, module, args):
+        if not torch.compiler.is_compiling():
+            self.seen.append((sk.layers(local(module.weight)), sk.annotations_of(module.weight)))
+
+    def forward(self, x):
+        return self.down(self.up(x).tanh())
+
+
+def low_rank(dense):
+    return LowRank(dense[:, :2].clone(), dense[:2].clone())
+
+
+def block_diagonal(dense):
+    return sk.BlockDiagonal.from_dense(dense, 2)
+
+
+def wrapped(fn, trained=True):
+    def prepare(model):
+        model.up.weight.requires_grad_(trained)
+        model.down.weight.requires_grad_(trained)
+        return sk.wrap(model, fn, "*.weight")
+
+    return prepare
+
+
+KINDS = {
+    "plain": lambda model: model,
+    "transparent": wrapped(lambda t: Tagged(t, "weight")),
+    "encoded": wrapped(Int8.encode),
+    "frozen": wrapped(Int8.encode, trained=False),
+    "lossless": wrapped(Flipped.encode),
+    "nested": wrapped(lambda t: Tagged(Int8.encode(t), "weight")),
+    "tagged fields": wrapped(lambda t: Int8.encode(Tagged(t)), trained=False),
+    "per tensor": wrapped(PerTensor.encode, trained=False),
+    "grouped": wrapped(Grouped.encode),
+    "read-only": wrapped(low_rank, trained=False),
+    "exposed": lambda model: sk.expose(wrapped(low_rank)(model)),
+    "block diagonal": wrapped(block_diagonal),
+    "exposed blocks": lambda model: sk.expose(wrapped(block_diagonal)(model), fields="blocks"),
+}
+
+
+def build(kind="plain", seed=0, device=DEVICE, **sizes):
+    """The model with weights of this kind. Each parameter is annotated with its own name."""
+    torch.manual_seed(seed)
+    with torch.device(device):
+        model = KINDS[kind](Net(**sizes))
+    for name, param in model.named_parameters():
+        sk.annotate(param, Role, role=name)
+    return sk.preserve(model)
+
+
+@functools.cache
+def mesh(*shape):
+    names = ("dp", "tp") if shape else None
+    return init_device_mesh(DEVICE, shape or (WORLD,), mesh_dim_names=names)
+
+
+def shard(model, over=None, **options):
+    # The root is not freed after forward, so only a layer below it is gathered again in backward.
+    fully_shard(model.up, mesh=over or mesh(), **options)
+    return fully_shard(model, mesh=over or mesh(), **options)
+
+
+def parallelize(model, over=None):
+    plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
+    return parallelize_module(model, over or mesh(), plan)
+
+
+def loss_of(model, step, rank):
+    x = torch.randn(5, 4, generator=torch.Generator().manual_seed(10 * step + rank))
+    return (sk.materialize(model(x.to(DEVICE))) - 1).square().mean()
+
+
+def sgd(params):
+    return torch.optim.SGD([p for p in params if p.requires_grad], lr=0.2, momentum=0.5)
+
+
+def train(model, batches=None, optimizer=None, steps=range(STEPS)):
+    """Steps on the mean loss of these ranks' batches; by default, of this rank's."""
+    batches = [dist.get_rank()] if batches is None else batches
+    optimizer = optimizer or sgd(model.parameters())
+    for step in steps:
+        for rank in batches:
+            (loss_of(model, step, rank) / len(batches)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+def alone(model, **options):
+    """The oracle: one process that trains on the batches of all ranks."""
+    return train(model, range(WORLD), **options)
+
+
+def local(t):
+    return t.to_local() if isinstance(t, DTensor) else t
+
+
+def values(model):
+    """The whole dense value of each parameter."""
+    whole = (p.detach().full_tensor() if isinstance(p, DTensor) else p for p in model.parameters())
+    return [sk.materialize(t.detach()).detach().clone() for t in whole]
+
+
+def layers(model):
+    return [sk.layers(local(param)) for param in model.parameters()]
+
+
+def roles(model):
+    return [sk.annotations_of(param) for param in model.parameters()]
+
+
+def assert_same_on_all_ranks(tensors):
+    for ours in tensors:
+        every = [torch.empty_like(ours) for _ in range(WORLD)]
+        dist.all_gather(every, ours.contiguous())
+        assert_equal(*every)
+
+
+def assert_equal(got, wanted):
+    torch.testing.assert_close(got, wanted, rtol=0, atol=0)
+
+
+def assert_trained_alike(model, reference, start):
+    """Checks values, wrappers and annotations, and that training did move the weights."""
+    got = values(model)
+    torch.testing.assert_close(got, values(reference))
+    assert_same_on_all_ranks(got)
+    assert layers(model) == layers(reference), layers(model)
+    assert roles(model) == roles(reference), roles(model)
+    moved = [not torch.equal(now, before) for now, before in zip(got, start, strict=True)]
+    assert moved == [param.requires_grad for param in reference.parameters()], moved

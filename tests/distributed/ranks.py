@@ -1,0 +1,113 @@
+"""Two worker processes that run the body of each test in this folder, as its two ranks."""
+
+import datetime
+import faulthandler
+import functools
+import importlib
+import inspect
+import multiprocessing
+import multiprocessing.connection
+import os
+import sys
+import time
+import traceback
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint import CheckpointException
+
+WORLD = 2
+DEVICE = "cuda" if torch.cuda.device_count() >= WORLD and dist.is_nccl_available() else "cpu"
+SECONDS = 240
+LOOPBACK = {
+    name: "lo0" if sys.platform == "darwin" else "lo"
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+}
+
+
+def on_two_ranks(body):
+    """Makes a test whose body runs on both ranks. Its arguments are pickled."""
+
+    @functools.wraps(body)
+    def test(ranks, **arguments):
+        ranks.run(body.__module__, body.__name__, arguments)
+
+    own = inspect.signature(body).parameters.values()
+    first = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    test.__signature__ = inspect.Signature([first, *own])
+    return test
+
+
+class Ranks:
+    """Starts the workers on first use, and again if a failure has left the two out of step."""
+
+    def __init__(self, folder):
+        self.folder, self.starts, self.workers = folder, 0, []
+
+    def run(self, *case):
+        if not self.workers:
+            self._start()
+        waiting = {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
+        for pipe in waiting:
+            pipe.send(case)
+        deadline, failures = time.monotonic() + SECONDS, []
+        while waiting and (
+            ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())
+        ):
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                try:
+                    failure = pipe.recv()
+                except (EOFError, ConnectionError):
+                    failure = "the process died"
+                if failure:
+                    failures.append(f"rank {rank}: {failure}")
+                    deadline = time.monotonic() + 3
+        failures += [f"rank {rank} did not finish" for rank in waiting.values()]
+        if waiting or len(failures) == 1 or not all(p.is_alive() for p, _ in self.workers):
+            self.stop()
+        if failures:
+            pytest.fail("\n".join(failures), pytrace=False)
+
+    def _start(self):
+        self.starts += 1
+        context = multiprocessing.get_context("spawn")
+        for rank in range(WORLD):
+            ours, theirs = context.Pipe()
+            store = self.folder / f"store{self.starts}"
+            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            process.start()
+            theirs.close()
+            self.workers.append((process, ours))
+
+    def stop(self):
+        for process, pipe in self.workers:
+            process.kill()
+            process.join()
+            pipe.close()
+        self.workers = []
+
+
+def _serve(rank, store, pipe):
+    faulthandler.enable()
+    os.environ.update(LOOPBACK)
+    torch.set_num_threads(1)
+    if DEVICE == "cuda":
+        torch.cuda.set_device(rank)
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo",
+        init_method=store.as_uri(),
+        rank=rank,
+        world_size=WORLD,
+        timeout=datetime.timedelta(seconds=SECONDS),
+    )
+    while True:
+        module, name, arguments = pipe.recv()
+        try:
+            torch.manual_seed(0)
+            getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+            pipe.send(None)
+        # `pytest.raises` fails with an exception that is not an `Exception`.
+        except (Exception, pytest.fail.Exception, CheckpointException):
+            pipe.send(traceback.format_exc())

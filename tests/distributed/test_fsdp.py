@@ -1,0 +1,294 @@
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
+
+import subclasskit as sk
+from tests.distributed.models import (
+    KINDS,
+    Grouped,
+    PerTensor,
+    Role,
+    alone,
+    assert_equal,
+    assert_trained_alike,
+    block_diagonal,
+    build,
+    layers,
+    local,
+    loss_of,
+    low_rank,
+    mesh,
+    roles,
+    shard,
+    train,
+    values,
+)
+from tests.distributed.ranks import DEVICE, on_two_ranks
+from tests.samples import Flipped, Int8, Tagged
+
+# Rows of the two weights. With one row, the second rank's shard is empty.
+SIZES = {"even": {}, "uneven": {"hidden": 7, "out": 3}, "empty": {"hidden": 8, "out": 1}}
+SHARDABLE = ["plain", "transparent", "encoded", "frozen", "lossless", "nested", "per tensor"]
+
+
+@sk.tensor
+class Lower(torch.Tensor):
+    """A write depends on where a row is, which a shard does not know."""
+
+    entries: torch.Tensor
+
+    def materialize(self):
+        return self.entries.clone()
+
+    @classmethod
+    def encode(cls, dense):
+        return cls(dense.tril())
+
+
+@sk.tensor
+class Fast(Int8):
+    pass
+
+
+@Fast.implements(F.linear)
+def _(input, weight, bias=None):
+    return F.linear(input, weight.codes.to(input.dtype)) * weight.scale.squeeze(-1) + bias
+
+
+@sk.tensor
+class Fixed(torch.Tensor):
+    """Splits by rows, and has no `encode`."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+
+    def materialize(self):
+        return self.codes * self.scale
+
+
+def fixed(dense):
+    return Fixed(**sk.fields_of(Int8.encode(dense)))
+
+
+def linear(fn, rows, columns, *, trained=False, device=DEVICE):
+    torch.manual_seed(0)
+    layer = nn.Linear(columns, rows, bias=False, device=device).requires_grad_(trained)
+    return sk.wrap(layer, fn)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes"),
+    [(kind, sizes) for kind in SHARDABLE for sizes in SIZES]
+    + [(kind, "even") for kind in KINDS if kind not in [*SHARDABLE, "block diagonal"]]
+    + [("read-only", "uneven"), ("tagged fields", "uneven")],
+)
+@on_two_ranks
+def test_shards_keep_their_values_and_train_as_one_process(kind, sizes):
+    model, reference = shard(build(kind, **SIZES[sizes])), build(kind, **SIZES[sizes])
+    start = values(reference)
+    assert_equal(values(model), start)
+    assert all(isinstance(param, DTensor) for param in model.parameters())
+    assert_trained_alike(train(model), alone(reference), start)
+    assert [seen for _, seen in model.seen] == [seen for _, seen in reference.seen[::2]]
+
+
+@pytest.mark.parametrize("sizes", SIZES)
+@pytest.mark.parametrize("kind", ["plain", "transparent", "encoded", "lossless", "nested"])
+@on_two_ranks
+def test_building_on_meta_then_sharding_then_to_empty(kind, sizes):
+    model, reference = (
+        shard(build(kind, device="meta", **SIZES[sizes])),
+        build(kind, **SIZES[sizes]),
+    )
+    model.to_empty(device=DEVICE)
+    assert (roles(model), layers(model)) == (roles(reference), layers(reference))
+    start = values(build(**SIZES[sizes]))
+    with torch.no_grad():
+        for param, value in zip(model.parameters(), start, strict=True):
+            param.copy_(distribute_tensor(value, mesh(), param.placements))
+    start = values(reference)
+    assert_trained_alike(train(model), alone(reference), start)
+    assert model.seen[-1][1] == {Role: {"role": "up.weight"}}
+    assert model.seen[-1][0] == ([] if kind == "lossless" else reference.seen[-1][0])
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows", "wanted"),
+    [
+        (torch.clone, 64, 64 * 256 * 4),
+        (Int8.encode, 64, 64 * (256 + 4)),
+        (Int8.encode, 63, 64 * (256 + 4)),
+        (fixed, 63, 64 * (256 + 4)),
+        (Grouped.encode, 63, 64 * (256 + 64 * 4)),
+        # These do not split by rows, so their values are sent.
+        (PerTensor.encode, 64, 64 * 256 * 4),
+        (Flipped.encode, 64, 64 * 256 * 4),
+    ],
+)
+@on_two_ranks
+def test_bytes_that_a_frozen_weight_gathers(fn, rows, wanted):
+    gathered = []
+
+    @sk.observer
+    def count(op, args, kwargs, out):
+        if "allgather" in str(op):
+            gathered.append(args[0].nbytes)
+
+    layer, x = linear(fn, rows, 256), torch.randn(2, 256, device=DEVICE)
+    expected = layer(x)
+    fully_shard(layer, mesh=mesh())
+    with count():
+        assert_equal(layer(x), expected)
+    assert gathered == [wanted], gathered
+
+
+@on_two_ranks
+def test_a_shard_holds_only_its_own_rows():
+    layer = fully_shard(linear(Int8.encode, 7, 16), mesh=mesh())
+    rows = (4, 3)[dist.get_rank()]
+    fields = sk.fields_of(local(layer.weight)).values()
+    assert [field.untyped_storage().nbytes() for field in fields] == [rows * 16, rows * 4]
+
+
+@on_two_ranks
+def test_rules_fire_on_the_gathered_weight_whose_memory_is_then_freed():
+    layer, x = sk.wrap(nn.Linear(4, 7, device=DEVICE), Fast.encode, "weight"), torch.ones(2, 4)
+    expected, codes = layer(x.to(DEVICE)), []
+    fully_shard(layer, mesh=mesh(), reshard_after_forward=True)
+    layer.register_forward_pre_hook(lambda module, args: codes.append(module.weight.codes))
+    for _ in range(2):
+        with sk.strict():
+            assert_equal(layer(x), expected)
+        assert codes[-1].untyped_storage().nbytes() == 0
+
+
+@on_two_ranks
+def test_zeros_do_not_pass_for_fields_that_split():
+    layer = fully_shard(linear(lambda t: Flipped.encode(0 * t), 4, 4), mesh=mesh())
+    value = torch.randn(4, 4, device=DEVICE)
+    layer.load_state_dict({"weight": distribute_tensor(value, mesh(), [Shard(0)])})
+    assert_equal(layer(torch.eye(4)), value.t())
+
+
+@pytest.mark.parametrize("kind", ["transparent", "frozen", "lossless"])
+@on_two_ranks
+def test_mixed_precision_computes_as_a_cast_model_does(kind):
+    model = shard(build(kind, hidden=7), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    x = torch.randn(3, 4, device=DEVICE)
+    out = model(x)
+    assert_equal(
+        sk.materialize(out), sk.materialize(build(kind, hidden=7).bfloat16()(x.bfloat16()))
+    )
+    out.sum().backward()
+    assert model.up.bias.grad.dtype == torch.float32
+
+
+@pytest.mark.parametrize("kind", ["transparent", "encoded"])
+@on_two_ranks
+def test_a_cast_after_sharding_keeps_a_short_shard_encoded(kind):
+    model, reference = shard(build(kind, hidden=7)).double(), build(kind, hidden=7).double()
+    x = torch.randn(3, 4, dtype=torch.float64, device=DEVICE)
+    assert_equal(sk.materialize(model(x)), sk.materialize(reference(x)))
+    model.reshard()
+    assert layers(model) == layers(reference)
+
+
+@pytest.mark.parametrize("kind", ["transparent", "frozen", "lossless"])
+@on_two_ranks
+def test_sharding_by_columns(kind):
+    model = shard(build(kind), shard_placement_fn=lambda param: Shard(param.dim() - 1))
+    reference = build(kind)
+    start = values(reference)
+    assert_trained_alike(train(model), alone(reference), start)
+
+
+@on_two_ranks
+def test_offloading_to_the_cpu():
+    policy = CPUOffloadPolicy(pin_memory=DEVICE == "cuda")
+    model, reference = (
+        shard(build("encoded", hidden=7), offload_policy=policy),
+        build("encoded", hidden=7),
+    )
+    train(model), alone(reference)
+    torch.testing.assert_close(loss_of(model, 9, 0), loss_of(reference, 9, 0))
+
+
+@pytest.mark.parametrize("options", [{"foreach": False}, {"foreach": True}, {"fused": True}])
+@pytest.mark.parametrize("kind", ["nested", "lossless"])
+@on_two_ranks
+def test_adam_with_clipping(kind, options):
+    def adam(model):
+        def clip(*_):
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+
+        optimizer = torch.optim.AdamW(model.parameters(), lr=0.05, **options)
+        optimizer.register_step_pre_hook(clip)
+        return optimizer
+
+    model, reference = shard(build(kind, hidden=7)), build(kind, hidden=7)
+    start = values(reference)
+    train(model, optimizer=adam(model)), alone(reference, optimizer=adam(reference))
+    assert_trained_alike(model, reference, start)
+
+
+@on_two_ranks
+def test_gradients_with_unequal_static_fields_are_reduced_together():
+    class Pair(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a = nn.Parameter(Tagged(torch.ones(3, device=DEVICE), "a"))
+            self.b = nn.Parameter(Tagged(torch.ones(3, device=DEVICE), "b"))
+
+        def forward(self, x):
+            return sk.materialize(self.a * x) + sk.materialize(self.b * 2 * x)
+
+    model = fully_shard(Pair(), mesh=mesh())
+    model(torch.tensor(1.0 + dist.get_rank())).sum().backward()
+    assert [p.grad.full_tensor().tolist() for p in (model.a, model.b)] == [[1.5] * 3, [3.0] * 3]
+
+
+@on_two_ranks
+def test_a_trained_weight_whose_groups_straddle_shards_is_encoded_again():
+    layer = linear(Grouped.encode, 6, 3, trained=True)
+    (before,) = values(layer)
+    fully_shard(layer, mesh=mesh())
+    assert layers(layer) == [[Grouped]]
+    torch.testing.assert_close(values(layer)[0], before, rtol=0, atol=before.abs().max() / 254)
+    assert_equal(layer(torch.eye(3)).detach().t(), values(layer)[0].detach())
+
+
+def lower_zeros(dense):
+    return Lower.encode(0 * dense)
+
+
+def first_half(dense):
+    return Int8.encode(torch.cat([dense, dense]))[: len(dense)]
+
+
+@pytest.mark.parametrize(
+    ("fn", "trained", "device", "why"),
+    [
+        (low_rank, True, DEVICE, "requires grad, and LowRank has no encode"),
+        (low_rank, True, "meta", "requires grad, and LowRank has no encode"),
+        (block_diagonal, True, DEVICE, "keeps its gradient encoded"),
+        (Grouped.encode, False, DEVICE, "would round it again"),
+        (lower_zeros, True, DEVICE, "encode changes a shard"),
+        (Lower.encode, True, "meta", "encode changes a shard"),
+        (first_half, False, DEVICE, "is a view of a Int8"),
+    ],
+)
+@on_two_ranks
+def test_a_class_that_cannot_be_sharded_says_why(fn, trained, device, why):
+    layer = linear(fn, 6, 6, trained=trained, device=device)
+    weight = layer.weight
+    with pytest.raises(sk.SubclassError, match=f"Linear.weight.*{why}"):
+        fully_shard(layer, mesh=mesh())
+    assert layer.weight is weight
+    layer = linear(fn, 6, 6, trained=trained, device=device)
+    weight = layer.weight
+    fully_shard(layer, mesh=mesh(), ignored_params={weight})
+    assert layer.weight is weight

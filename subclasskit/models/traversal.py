@@ -9,10 +9,13 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import _torch
+from ..errors import ArgumentError
 from ..parameters.state import snapshot
 from .batches import Undo
 
 Modules = list[tuple[str, nn.Module]]
+
+_MAX_LEVELS = 1000
 
 
 class Slot(NamedTuple):
@@ -48,6 +51,11 @@ def every_module(model: nn.Module) -> Modules:
     while waiting:
         prefix, module = item = waiting.pop()
         found.append(item)
+        if len(prefix) > _MAX_LEVELS and prefix.count(".") > _MAX_LEVELS:
+            raise ArgumentError(
+                f"The module {prefix:.60}... is more than {_MAX_LEVELS} levels deep, so it must "
+                "hold itself.\nKeep a reference to a parent in a list or a weakref."
+            )
         for key, child in reversed(_torch.child_table(module).items()):
             if child is not None:
                 waiting.append(

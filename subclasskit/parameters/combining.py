@@ -66,6 +66,9 @@ def parts_of(cls: type) -> Parts:
         return parts
     parent = next((base for base in cls.__mro__ if _PARTS.get(base, _PLAIN).annotations), None)
     if parent is None:
+        # Any other class may yet gain a registered base, or be collected.
+        if registry.kind_of(cls) == "wrapper":
+            _PARTS[cls] = Parts(cls)
         return Parts(cls)
     if not is_registered(parent):
         raise DefinitionError(

@@ -13,6 +13,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import subclasskit as sk
+from subclasskit.models.checkpoints.container import TensorFile
 from tests.models.stored import Holds, Net, Sharded, edited, header_of, holding, refused, state
 from tests.models.test_checkpoints import Stateful, dressed, exposed, on
 from tests.samples import Int8, Tagged
@@ -118,6 +119,36 @@ def test_a_wrong_shape(path, device, name):
     model = on(device)
     setattr(model.hidden, name, nn.Parameter(torch.ones(1, 4, device=device)))
     assert_load_refused(model, path, rf"hidden.{name} has shape \[4.* file and \[1, 4\] in the")
+
+
+@pytest.mark.parametrize("fault", ["shape", "class"])
+def test_a_fault_in_the_last_entry_is_found_before_any_tensor_is_read(path, monkeypatch, fault):
+    def layers(last):
+        return nn.Sequential(nn.Linear(512, 512, bias=False), nn.Linear(512, last, bias=False))
+
+    sk.save(sk.wrap(layers(512), Int8.encode, "1.weight"), path)
+    if fault == "class":
+        with edited(path) as header:
+            header["entries"]["1.weight"]["wrapper"]["class"] = "Unknown"
+    monkeypatch.setattr(TensorFile, "take", lambda *_: pytest.fail("A tensor was read."))
+    assert_load_refused(on("meta", layers, 7), path, f"1.weight .* {fault}")
+
+
+def test_a_late_failure_takes_back_annotations_that_many_parameters_share(path):
+    sk.save(sk.annotate(Net(), Sharded, shard_dim=1), path)
+    model = Net()
+    model.register_load_state_dict_post_hook(lambda *_: 1 / 0)
+    with refused(model, "division", ZeroDivisionError):
+        sk.load(model, path)
+    assert all(vars(param) == {} for param in model.parameters())
+
+
+def test_a_module_that_holds_its_parent(path):
+    model = Net()
+    model.hidden.parent = model
+    for call in (sk.summary, sk.manifest, lambda m: sk.save(m, path), lambda m: sk.load(m, path)):
+        with pytest.raises(sk.SubclassError, match=r"hidden\.parent\.hidden.*hold itself"):
+            call(model)
 
 
 def test_a_buffer_where_a_parameter_was(path):

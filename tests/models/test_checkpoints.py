@@ -1,5 +1,6 @@
 """Checkpoints that load."""
 
+import dataclasses
 import subprocess
 import sys
 from pathlib import Path
@@ -210,8 +211,9 @@ def test_wrappers_that_share_a_field_store_it_once(path):
 def test_a_tie_that_the_file_lacks_is_undone_with_a_warning(path):
     model, fresh = Net(tied=False), Net()
     sk.save(model, path)
-    with pytest.warns(UserWarning, match="new parameters for head.weight"):
+    with pytest.warns(UserWarning, match="new parameters for head.weight") as caught:
         sk.load(fresh, path)
+    assert caught[0].filename == __file__
     assert state(fresh) == state(sk.load(on("meta"), path)) == state(model)
 
 
@@ -376,6 +378,22 @@ def test_classes_may_move_and_gain_fields(path):
     fresh = sk.load(holding(**{k: nn.Parameter(torch.zeros(2)) for k in "ab"}), path)
     assert (type(fresh.a), fresh.a.bits) == (wrapper, 8)
     assert sk.annotations_of(fresh.b) == {annotation: {"rank": 3, "bits": 8}}
+
+
+def test_a_gained_field_gets_a_default_of_its_own_on_each_parameter(path):
+    def define(**more):
+        body = {"__annotations__": {"rank": int} | dict.fromkeys(more, list), **more}
+        return sk.parameter(name="growing.Logged")(type("Logged", (), body))
+
+    model = sk.annotate(nn.Linear(2, 2), define(), rank=3)
+    sk.save(model, path)
+    sk.manifest(model).save(path.with_suffix(".json"))
+    define(notes=dataclasses.field(default_factory=list))
+    loaded, applied = sk.load(nn.Linear(2, 2), path), nn.Linear(2, 2)
+    assert sk.Manifest.load(path.with_suffix(".json")).apply(applied) == []
+    for fresh in (loaded, applied):
+        fresh.weight.notes.append("only here")
+        assert (fresh.bias.rank, fresh.bias.notes) == (3, [])
 
 
 @DEVICES

@@ -137,6 +137,7 @@ class TensorFile:
                 f"{path} is truncated or is not a safetensors file ({error}).\n"
                 "Copy it again, or use torch.load if torch.save wrote it."
             ) from error
+        self.is_slow_to_read = status.st_size > _LARGE * len(order)
         self._stream, self._starts, end = stream, {}, status.st_size
         # The library has checked that the tensors fill the end of the file without a gap.
         for key in reversed(order if same_file else ()):

@@ -5,16 +5,26 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import functools
 import json
 import warnings
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import nn
 
 from ... import _torch
 from ...errors import ArgumentError
-from ...parameters.state import Annotations, annotations_of, apply_annotations, bare_class
+from ...parameters.combining import parts_of
+from ...parameters.state import (
+    Annotations,
+    annotations_of,
+    apply_annotations,
+    bare_class,
+    set_class,
+    snapshot,
+)
 from ...wrappers import is_wrapper
 from .. import links
 from ..batches import Undo, annotate_undoably, collector_paused
@@ -27,7 +37,7 @@ from ..traversal import Slot, every_module, every_slot, with_extra_state
 from . import exposed_wrappers
 from .container import CPU, TensorFile, unused_key
 from .matching import Match, check_shape, listed, match_entries
-from .swapping import become
+from .swapping import as_parameter, become
 
 
 @dataclasses.dataclass(slots=True)
@@ -100,8 +110,7 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
             if step.built is not None or len(step.match.slots) > 1:
                 _place(step, undo)
         annotated = [step for step in steps if step.annotations]
-        for step in annotated:
-            _annotate(step, slots, undo)
+        _annotate(annotated, slots, undo)
 
         hooks = [(m, hook) for _, m in reversed(modules) for hook in _torch.load_post_hooks(m)]
         # Copying cannot fail, so the old values are kept only if the model's own code follows.
@@ -130,9 +139,13 @@ def _plan(matches: list[Match], file: TensorFile, device: torch.device) -> list[
                 if not step.may_link:
                     constants[text] = step.annotations
     _match_sharing(steps, file)
-    for step in steps:
-        if step.targets is None:
-            step.built = _build(step.match, _reader(file, step.match, device))
+    replaced = [step for step in steps if step.targets is None]
+    if file.is_slow_to_read:
+        # A trial on the mapped tensors finds a fault in the last entry without reading the rest.
+        for step in replaced:
+            _build(step.match, Reader(lambda key: file.peek(key).detach()))
+    for step in replaced:
+        step.built = _build(step.match, _reader(file, step.match, device))
     return steps
 
 
@@ -197,7 +210,7 @@ def _warn_of_new(names: list[str]) -> None:
         warnings.warn(
             f"sk.load makes new parameters for {listed(names)}, which the file has untied or "
             "exposed. An optimizer that exists already lacks them, so create it after loading.",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
@@ -207,9 +220,7 @@ def _place(step: _Step, undo: Undo) -> None:
         if match.keeps_identity and match.is_parameter:
             tensor = become(match.old, step.built, match.name, undo)
         else:
-            tensor = step.built
-            if match.is_parameter:
-                tensor = nn.Parameter(tensor, match.requires_grad)
+            tensor = as_parameter(step.built) if match.is_parameter else step.built
             apply_annotations(tensor, annotations_of(match.old))
     for slot in match.slots:
         if slot.get() is not tensor:
@@ -222,19 +233,34 @@ def _set_requires_grad(match: Match, undo: Undo) -> None:
         undo.callback(setattr, match.old, "requires_grad", not match.requires_grad)
 
 
-def _annotate(step: _Step, slots: dict[str, Slot], undo: Undo) -> None:
-    def find(name: str) -> torch.Tensor:
+def _annotate(steps: list[_Step], slots: dict[str, Slot], undo: Undo) -> None:
+    def find(owner: str, name: str) -> torch.Tensor:
         if name not in slots:
             raise ArgumentError(
-                f"An annotation of {step.match.name} refers to {name}, which the model lacks.\n"
+                f"An annotation of {owner} refers to {name}, which the model lacks.\n"
                 "Build the model as it was when it was saved."
             )
         return slots[name].get()
 
-    found = step.annotations or {}
-    if step.may_link:
-        found = links.resolved(found, find)
-    annotate_undoably(step.match.slots[0].get(), found, step.match.name, undo)
+    # What a set of annotations made of one plain parameter, it makes of the next.
+    results: dict[int, tuple[type, dict[str, Any]]] = {}
+    for step in steps:
+        name, param, found = step.match.name, step.match.slots[0].get(), step.annotations or {}
+        is_plain = type(param) is nn.Parameter and not step.may_link
+        if is_plain and id(found) in results:
+            cls, values = results[id(found)]
+            undo.callback(snapshot(param))
+            set_class(param, cls)
+            vars(param).update(values)
+            continue
+        if step.may_link:
+            found = links.resolved(found, functools.partial(find, name))
+        annotate_undoably(param, found, name, undo)
+        if is_plain:
+            values = {key: value for fields in found.values() for key, value in fields.items()}
+            # A field that the file lacks gets a default of its own on each parameter.
+            if parts_of(type(param)).field_names <= values.keys():
+                results[id(found)] = type(param), values
 
 
 def _copy(steps: Iterable[_Step], file: TensorFile, undo: Undo | None) -> None:

@@ -22,6 +22,15 @@ from ...wrappers.gradients import ENCODING_HOOK
 from ..batches import Undo
 
 
+def as_parameter(new: torch.Tensor) -> torch.Tensor:
+    """A tensor that has just been read, as a parameter."""
+    if not is_wrapper(new):
+        return nn.Parameter(new, new.requires_grad)
+    # Nothing else holds it, which spares the dispatch of the `detach` in `nn.Parameter`.
+    _torch.flag_as_parameter(new)
+    return new
+
+
 def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: Undo) -> torch.Tensor:
     """Gives `old` the data and tensor class of `new`. Its annotations, attributes and hooks stay.
 
@@ -35,7 +44,7 @@ def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: Undo) -> torch
         _torch.set_hooks(old, *_torch.hooks_of(old))
         return old
 
-    new = nn.Parameter(new, new.requires_grad)
+    new = as_parameter(new)
     held, attributes = annotations_of(old), loose_attributes(old)
     fields = take_apart(old).values if is_wrapper(old) else {}
     if is_free:

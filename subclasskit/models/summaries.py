@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import html
+import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -180,13 +181,25 @@ def _size(count: int) -> str:
 
 
 def describe(cls: type, fields: dict[str, Any]) -> str:
-    shown = ", ".join(f"{name}={brief(value)}" for name, value in fields.items())
+    # A registered class may hold a dozen attributes.
+    first = [f"{name}={brief(value)}" for name, value in list(fields.items())[:3]]
+    shown = ", ".join(first + ["..."] * (len(fields) > 3))
     return f"{cls.__name__}({shown})" if shown else cls.__name__
+
+
+class _Brief(reprlib.Repr):
+    """Shows a tensor by its shape, inside a container too, so that none is read or decoded."""
+
+    def repr1(self, x: Any, level: int) -> str:
+        if isinstance(x, torch.Tensor):
+            return "tensor" if nn.parameter.is_lazy(x) else f"tensor{list(_shape(x))}"
+        return super().repr1(x, level)
+
+    def repr_instance(self, x: Any, level: int) -> str:
+        return type(x).__name__ if isinstance(x, nn.Module) else repr(x)
 
 
 def brief(value: Any) -> str:
     """A value in one short line."""
-    if isinstance(value, torch.Tensor):
-        return "tensor" if nn.parameter.is_lazy(value) else f"tensor{list(_shape(value))}"
-    text = " ".join(repr(value).split())
+    text = " ".join(_Brief().repr(value).split())
     return text if len(text) <= 32 else text[:29] + "..."

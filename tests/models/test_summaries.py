@@ -1,3 +1,4 @@
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -67,5 +68,25 @@ def test_long_values_stay_on_one_short_line():
     assert len(lines) == 6 and len(lines[2]) < 100 and "anything=tensor[50, 50]" in lines[3]
 
 
+def test_many_fields_are_cut_short():
+    body = {"__annotations__": dict.fromkeys("abcd", int), **dict.fromkeys("abcd", 0)}
+    many = sk.parameter(type("Many", (), body))
+    assert "Many(a=0, b=0, c=0, ...)" in str(sk.summary(holding(w=many(torch.ones(1)))))
+
+
+def test_a_tensor_in_a_container_shows_its_shape_and_is_not_decoded():
+    param = Holds(torch.ones(1), anything={"mask": Int8.encode(torch.ones(2, 3))})
+    with sk.strict():
+        assert "Holds(anything={'mask': tensor[2, 3]})" in str(sk.summary(holding(w=param)))
+
+
 def test_an_empty_model():
     assert str(sk.summary(nn.ReLU())).split()[-5:] == ["total", "0", "B", "0", "B"]
+
+
+def test_the_manual_shows_what_is_printed():
+    model = nn.Sequential(nn.Embedding(100, 64), nn.Linear(64, 100))
+    model[1].weight = model[0].weight
+    sk.annotate(sk.wrap(model, Int8.encode, "*.weight"), Sharded, "*.weight", shard_dim=1)
+    page = Path(__file__).parents[2] / "docs/checkpoints.md"
+    assert str(sk.summary(model)) in page.read_text("utf-8")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from contextvars import ContextVar
+from types import FrameType
 from typing import Any
 
 import torch
@@ -35,9 +36,12 @@ def _call(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     if is_accelerate(caller) and len(args) == 1:
         # It passes the instance's attributes or nothing, whatever the constructor takes.
         return construct(cls, args, kwargs, caller)
-    parts_of(cls)
+    annotations = parts_of(cls).annotations
     if not is_registered(cls):
-        return cls.__new__(cls, *args, **kwargs)
+        # Its own code builds a result with `cls(...)`, where the other annotations would come
+        # back with their defaults in place of the values that they had.
+        owner = next((a for a in annotations if is_registered(a) and _is_inside(caller, a)), None)
+        return cls.__new__(cls, *args, **kwargs) if owner is None else owner(*args, **kwargs)
     token = _CONSTRUCTING.set(cls)
     try:
         out = cls.__new__(cls, *args, **kwargs)
@@ -48,6 +52,15 @@ def _call(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
     finally:
         _CONSTRUCTING.reset(token)
     return out
+
+
+def _is_inside(frame: FrameType, cls: type) -> bool:
+    """Whether `frame` runs a method of `cls`, or of one of its bases."""
+    module, function = frame.f_globals.get("__name__"), frame.f_code.co_qualname
+    return any(
+        base.__module__ == module and function.startswith(f"{base.__qualname__}.")
+        for base in cls.__mro__
+    )
 
 
 def refuse_in_constructor(host: type, name: str) -> None:

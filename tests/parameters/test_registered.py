@@ -50,6 +50,19 @@ def test_its_constructor_does_not_run_again():
     assert type(p) is Loaded and sk.annotations_of(p) == {Loaded: ROW}
 
 
+@pytest.mark.parametrize("host", [torch.clone, Tagged])
+def test_what_its_own_code_builds_has_no_other_annotation(host):
+    """bitsandbytes splits a weight so. `Sharded` would be there with the wrong field."""
+
+    @sk.register
+    class Splits(Loaded):
+        def halves(self):
+            return [type(self)(half, output_dim=self.output_dim) for half in self.data.chunk(2)]
+
+    p = Sharded(Splits(host(torch.ones(2)), output_dim=1), shard_dim=1)
+    assert [sk.annotations_of(half) for half in p.halves()] == [{Splits: ROW}] * 2
+
+
 def test_an_attribute_set_later_is_a_field():
     model = nn.Linear(2, 2)
     model.weight = Loaded(Tagged(torch.ones(2, 2)), output_dim=1)

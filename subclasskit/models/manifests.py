@@ -124,6 +124,7 @@ class Manifest:
             file.write(text.encode())
 
     @classmethod
+    @collector_paused()
     def load(cls, path: files.Path) -> Manifest:
         """Reads what `save` wrote. The classes that it names must be defined already."""
         path = files.checked_path(path, "Manifest.load")

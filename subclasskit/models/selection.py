@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fnmatch
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -42,10 +43,23 @@ def every_parameter(model: nn.Module) -> list[Match]:
     return list(found.values())
 
 
+def _is_predicate(where: object) -> bool:
+    if isinstance(where, type) or not callable(where):
+        return False
+    try:
+        inspect.signature(where).bind("name", "param")
+    except TypeError:
+        return False
+    except ValueError:
+        # A built-in function may have no signature.
+        return True
+    return True
+
+
 def select(model: nn.Module, where: Where, caller: str) -> list[Match]:
     """The parameters for which any of their names matches. Matching nothing is an error."""
     require_module(model, caller)
-    if not (isinstance(where, str) or callable(where)):
+    if not (isinstance(where, str) or _is_predicate(where)):
         raise ArgumentError(
             f"{caller}: `where` is {where!r}.\n"
             'Pass a glob such as "*.weight", or a function (name, param) -> bool.'

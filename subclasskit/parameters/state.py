@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from .. import _torch, registry
-from ..errors import ArgumentError
+from ..errors import ArgumentError, DefinitionError
 from .combining import class_for, describe, fields_of, is_registered, name_clash, parts_of
 
 Annotations = dict[type, dict[str, Any]]
@@ -33,9 +33,9 @@ def require_tensor(t: object, caller: str, argument: str) -> None:
         raise ArgumentError(f"{caller}: `{argument}` is {describe(t)}.\nPass a tensor.")
 
 
-def require_annotation(cls: object, caller: str) -> None:
+def require_annotation(cls: Any, caller: str) -> None:
     is_tensor_class = isinstance(cls, type) and issubclass(cls, torch.Tensor)
-    if not (is_tensor_class and parts_of(cls).annotations):  # type: ignore[arg-type]
+    if not (is_tensor_class and parts_of(cls).annotations):
         is_wrapper = isinstance(cls, type) and registry.kind_of(cls) == "wrapper"
         raise ArgumentError(
             f"{caller} was given {describe(cls)}, which is not an annotation.\n"
@@ -44,6 +44,12 @@ def require_annotation(cls: object, caller: str) -> None:
                 if is_wrapper
                 else "Pass a class defined with @sk.parameter or admitted by sk.register."
             )
+        )
+    # A decorator that is applied after ours can only be noticed here.
+    if "__dataclass_params__" in vars(cls) and not is_registered(cls):
+        raise DefinitionError(
+            f"{cls.__name__} is also a dataclass, which replaces its constructor and `==`.\n"
+            "Remove @dataclass; @sk.parameter declares the fields."
         )
 
 

@@ -87,3 +87,9 @@ def test_a_failure_halfway_leaves_the_model_as_it_was():
 def test_bad_calls(call, message):
     with pytest.raises(sk.SubclassError, match=message):
         call()
+
+
+@pytest.mark.parametrize("where", [nn.Linear, Sharded, lambda param: True, ["*"]])
+def test_where_is_a_glob_or_takes_a_name_and_a_parameter(where):
+    with pytest.raises(sk.SubclassError, match=r"`where` is .*\n.*\(name, param\)"):
+        sk.annotate(nn.Linear(2, 2), Sharded, where)

@@ -14,7 +14,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import subclasskit as sk
 from subclasskit.models.checkpoints.container import TensorFile
-from tests.models.stored import Holds, Net, Sharded, edited, header_of, holding, refused, state
+from tests.models.stored import IDS, Holds, Net, Sharded, edited, header_of, holding, refused, state
 from tests.models.test_checkpoints import Stateful, dressed, exposed, on
 from tests.samples import Int8, Tagged
 
@@ -198,6 +198,22 @@ def test_the_models_own_code_failing(path):
     assert_load_refused(nn.Linear(2, 2), path, "the model lacks _extra_state")
 
 
+@pytest.mark.parametrize("leaf", ["members", "flat"])
+def test_a_flat_model_refuses_what_would_leave_its_buffer_and_trains_on(path, leaf):
+    plain = Net(tied=False)
+    flat = sk.FlattenParamsWrapper(copy.deepcopy(plain), leaf=leaf)
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.1) for model in (plain, flat)]
+    for source in (Net(), sk.wrap(Net(tied=False), Int8.encode, "hidden.weight")):
+        sk.save(source, path)
+        with pytest.raises(sk.SubclassError):
+            sk.load(flat, path)
+        for model, optimizer in zip((plain, flat), optimizers, strict=True):
+            optimizer.zero_grad()
+            model(IDS).square().mean().backward()
+            optimizer.step()
+        torch.testing.assert_close(flat(IDS), plain(IDS))
+
+
 def test_a_foreign_class_in_the_model_is_not_replaced(path):
     model = Net()
     model.hidden.bias = bias = nn.Parameter(TwoTensor(torch.ones(4), torch.ones(4)))
@@ -208,6 +224,9 @@ def test_a_foreign_class_in_the_model_is_not_replaced(path):
 
 class Unregistered(nn.Parameter):
     pass
+
+
+ONES = torch.ones(2)
 
 
 def deep(levels):
@@ -235,6 +254,7 @@ def hooked():
         (lambda: holding(w=Tagged(torch.ones(2), object())), "w.label cannot be stored"),
         (lambda: on("meta"), "steps cannot be stored: it is on the meta device"),
         (lambda: nn.LazyLinear(2), "weight cannot be stored: it is not initialized"),
+        (lambda: holding(w=sk.IndirectParameter(*[lambda: ONES] * 2)), "only shows other"),
         (lambda: deep(33), "more than 32 levels"),
         (hooked, "scale cannot be stored: a hook adds it"),
         (lambda: Net().state_dict(), "`model` is a OrderedDict"),
@@ -295,7 +315,7 @@ def test_wrong_paths_and_devices(path):
 
 def test_without_safetensors(path, monkeypatch):
     monkeypatch.setitem(sys.modules, "safetensors", None)
-    assert_load_refused(Net(), path, r"pip install 'subclasskit\[safetensors\]'")
+    assert_load_refused(Net(), path, "pip install --upgrade safetensors")
 
 
 def test_exposing_is_undone_and_static_fields_must_agree(path):

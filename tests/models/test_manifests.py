@@ -152,6 +152,9 @@ def test_loads_as_editors_save_it(model, path, encoding, newline):
     [
         ('"version": 1', '"version": 2', "version 2.*up to 1"),
         ('"version": 1', '"version": "1"', "its version is '1'"),
+        ('"version": 1', '"version": 1.0', "1.0, not a whole number"),
+        ('"shard_dim": 1', '"shard_dim": NaN', "NaN is not JSON"),
+        ('"shard_dim": 1', '"shard_dim": 1,', "line 6 column"),
         ("subclasskit.manifest", "other", "is not a manifest"),
         ("stored.NoDecay", "os.system", "hidden.bias needs an unknown class.*'os.system'"),
         ("stored.NoDecay", "tests.samples.Int8", "is now the wrapper Int8"),
@@ -169,6 +172,12 @@ def test_loads_as_editors_save_it(model, path, encoding, newline):
 def test_a_bad_file_is_named(path, old, new, message):
     path.write_text(path.read_text().replace(old, new))
     with pytest.raises(sk.SubclassError, match=f"manifest.json.*{message}"):
+        sk.Manifest.load(path)
+
+
+def test_an_empty_file(path):
+    path.write_bytes(b"")
+    with pytest.raises(sk.SubclassError, match=r"manifest\.json.*it is empty"):
         sk.Manifest.load(path)
 
 

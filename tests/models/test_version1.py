@@ -1,7 +1,7 @@
 """The files in version1/ were written by the first release, and every later one must open them.
 
-Never write them again, and change the classes here only as a user may: by adding a field with a
-default. A new format version gets a folder and a test file of its own.
+Never write them again or change the classes here.
+A new format version gets a folder and a test file of its own.
 """
 
 import dataclasses

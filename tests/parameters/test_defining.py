@@ -130,6 +130,17 @@ def test_bad_definitions_fail_at_once(bases, body, message):
         sk.parameter(type("Bad", bases, body))
 
 
+def test_a_dataclass_on_top_is_refused_when_it_is_used():
+    @dataclasses.dataclass
+    @sk.parameter
+    class Both:
+        k: int = 0
+
+    for use in (Both, lambda t: sk.annotate(nn.Parameter(t), Both)):
+        with pytest.raises(sk.SubclassError, match="Both is also a dataclass"):
+            use(torch.ones(1))
+
+
 def test_a_stable_name_has_one_owner():
     with pytest.raises(sk.SubclassError, match=r"tests\.NoDecay"):
         sk.parameter(name="tests.NoDecay")(type("Other", (), {}))

@@ -204,6 +204,8 @@ def test_results_are_those_of_the_bare_tensor(kind, request):
     uses = {name: use for name, use in USES.items() if (kind, name) != ("fake", "compile")}
     found = list(working(uses, make))
     assert len(found) >= 8
+    if kind in ("two", "dtensor", "torchao", "quanto", "jagged"):
+        assert "compile" in [name for name, _, _ in found]
     for name, use, expected in found:
         p = marked(make(), False)
         got = use(p)
@@ -237,7 +239,7 @@ def test_annotating_in_place_and_stripping(kind, request):
     assert type(sk.strip(p)) is before and isinstance(sk.strip(p), nn.Parameter)
 
 
-@pytest.mark.parametrize("kind", ["two", "torchao", "quanto", "masked", "jagged"])
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "fake"])
 def test_threads_never_see_another_class(kind, request):
     p = marked(KINDS[kind](request), False)
     cls, expected = type(p), contents(sk.strip(p).clone())

@@ -30,7 +30,7 @@ def _safetensors() -> ModuleType:
     except ImportError as error:
         raise SubclassError(
             "sk.save and sk.load need safetensors 0.8 or later.\n"
-            "Run: pip install 'subclasskit[safetensors]'"
+            "Run: pip install --upgrade safetensors numpy"
         ) from error
     return safetensors
 

@@ -48,6 +48,8 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     if nn.parameter.is_lazy(tensor):
         return "it is not initialized.\nRun the lazy module once first."
     if kind is not torch.Tensor:
+        if hasattr(kind, "_sk_bare"):
+            return f"{kind.__name__} only shows other tensors.\nPut those in the model instead."
         if issubclass(kind, nn.Parameter):
             return f"it is a {kind.__name__}, which is not registered.\nCall sk.register on it."
         return (

@@ -66,13 +66,13 @@ def new_header(kind: str) -> dict[str, Any]:
 def parse_header(text: str | bytes, kind: str, path: str) -> dict[str, Any]:
     """The JSON object in `text`, if it is of this kind and of a version that we know."""
     try:
-        # Given bytes, json finds the encoding itself and skips a byte order mark.
         # A manifest may have been edited by hand.
-        header = json.loads(
-            text, object_pairs_hook=_without_repeats if kind == "manifest" else None
-        )
+        on_object = _without_repeats if kind == "manifest" else None
+        # Given bytes, json finds the encoding itself and skips a byte order mark.
+        header = json.loads(text, object_pairs_hook=on_object, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
-        cause = "it is nested too deeply" if isinstance(error, RecursionError) else error
+        cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
+        cause = cause if text.strip() else "it is empty"
         raise ArgumentError(
             f"{path} is damaged or is not a {kind}: its JSON cannot be read ({cause}).\n"
             "Check the path, or save it again."
@@ -84,13 +84,17 @@ def parse_header(text: str | bytes, kind: str, path: str) -> dict[str, Any]:
     with parsing(path):
         version = header["version"]
         if type(version) is not int or version < 1:
-            raise ValueError(f"its version is {version!r:.40}")
+            raise ValueError(f"its version is {version!r:.40}, not a whole number such as 1")
     if version > VERSION:
         raise ArgumentError(
             f"{path} has format version {version}, and this release reads up to {VERSION}.\n"
             "Upgrade subclasskit."
         )
     return header
+
+
+def _refuse_constant(word: str) -> None:
+    raise ValueError(f'{word} is not JSON; write {{"float": "{float(word)}"}} if it is meant')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ from .shells import SPECS, Shell, Spec, see_functions
 
 C = TypeVar("C", bound=type)
 
-_RESERVED = ("materialize", "encode", "reencode", "encode_grad", "merge", "implements")
+_RESERVED = ("materialize", "encode", "reencode", "encode_grad", "merge", "dispatch", "implements")
 _DERIVED = {
     "__init__": "Use __post_init__, or a classmethod that calls cls(...).",
     "__new__": "Use __post_init__, or a classmethod that calls cls(...).",
@@ -64,7 +64,7 @@ def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
     parents = [base._sk_spec for base in made.__mro__[1:] if "_sk_spec" in vars(base)]
     made._sk_fields = declared
     made._sk_spec = spec = Spec(made, declared, transparent)
-    spec.has_rules = any(parent.has_rules for parent in parents)
+    spec.has_rules = hasattr(made, "dispatch") or any(parent.has_rules for parent in parents)
     SPECS.append(spec)
     if any(parent.sees_functions for parent in parents):
         see_functions(spec)
@@ -112,6 +112,16 @@ def _check_class(cls: Any) -> None:
         raise DefinitionError(
             f"{cls.__name__}.encode is an instance method.\n"
             "Make it a classmethod, or name it reencode if it needs the old fields."
+        )
+    if hasattr(cls, "dispatch") and hasattr(cls, "materialize"):
+        raise DefinitionError(
+            f"{cls.__name__} has materialize, so its dispatch would never be called.\n"
+            f"Keep one of the two, or write rules with @{cls.__name__}.implements(op)."
+        )
+    if inspect.isfunction(inspect.getattr_static(cls, "dispatch", None)):
+        raise DefinitionError(
+            f"{cls.__name__}.dispatch is an instance method, but a call may have several operands "
+            "of the class.\nMake it a classmethod: dispatch(cls, op, args, kwargs)."
         )
 
 

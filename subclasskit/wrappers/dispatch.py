@@ -1,7 +1,7 @@
 """`__torch_dispatch__` for every wrapper.
 
-The order is: the most specific rule; the inner tensors of a transparent wrapper; the structural
-operators; decomposition; the dense fallback.
+The order is: the most specific rule; a transparent wrapper's own `dispatch`, then its inner
+tensors; the structural operators; decomposition; the dense fallback.
 """
 
 from __future__ import annotations
@@ -45,6 +45,7 @@ def _route(spec: Spec, op: Any) -> tuple[Route, Plan]:
         )
     plan = plan_of(op)
     ruled = has_rule(spec, op) or (id(op) in ruling.PRODUCTS and has_rule(spec, ruling.LINEAR))
+    ruled = ruled or hasattr(spec.cls, "dispatch")
     direct = spec.transparent and not (ruled or plan.decompose or plan.is_batch)
     direct = direct and not (spec.sees_functions and plan.written)
     route = _ON_METADATA.get(str(op)) or (transparent.run if direct else _resolve)
@@ -92,7 +93,10 @@ def _through_layers(
         as_linear = id(plan.op) in ruling.PRODUCTS and has_rule(spec, ruling.LINEAR)
         return as_linear or has_rule(spec, plan.op)
 
-    spec = min(outer, key=lambda spec: (is_ruled(spec), transparent.order_of(spec)))
+    def turn(spec: Spec) -> tuple[bool, tuple[str, int]]:
+        return is_ruled(spec) or hasattr(spec.cls, "dispatch"), transparent.order_of(spec)
+
+    spec = min(outer, key=turn)
     given = args, kwargs
     if len(outer) > 1 and not (plan.changes_metadata or plan.has_out or plan.is_view):
         given = map_tensors(lambda t: transparent.raised(t, spec), given)
@@ -102,6 +106,8 @@ def _through_layers(
         # A class with rules must see the operators that this one is made of, as in training.
         if plan.decompose and (spec.has_rules or plan.is_view or not _ruled_inside(plan, wrappers)):
             return plan.decompose(*args, **kwargs)
+        out = ruling.apply_dispatch(spec, plan, *given)
+    if out is NotImplemented:
         out = transparent.run(spec, plan, *given)
     if len(outer) == 1 or plan.is_view:
         return out

@@ -101,7 +101,11 @@ def _write(
                 f"{tuple(stand_ins[id(w)].shape)}.\nPass an `out` that has the result's shape."
             )
     # Nothing changes until every target has been encoded.
-    updates = [(base, dense, encoded_like(base, dense)) for base, dense in bases.values()]
+    try:
+        updates = [(base, dense, encoded_like(base, dense)) for base, dense in bases.values()]
+    except Exception as error:
+        error.add_note(f"The write was made by {plan.op}.")
+        raise
     for base, dense, new in updates:
         if dense.shape == base.shape:
             require_fit(base, new)

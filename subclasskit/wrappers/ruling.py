@@ -11,7 +11,17 @@ from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
 from ..rules import RuleTable, arguments_for
 from .dense import is_transposed, transposed, value_of
 from .forms import stand_in
-from .shells import Shell, Spec, as_view_of, form_of, is_encoded, is_lazy, is_wrapper, rebuilt, whole
+from .shells import (
+    Shell,
+    Spec,
+    as_view_of,
+    form_of,
+    is_encoded,
+    is_lazy,
+    is_wrapper,
+    rebuilt,
+    whole,
+)
 from .structural import restrided
 from .watching import report
 
@@ -68,12 +78,24 @@ def _first_accepting(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
             continue
         if lazy:
             report(plan, lazy[0])
-        if len(plan.returned) == 1 and plan.returned[0]:
-            return plan.get(plan.returned[0], args, kwargs)
-        if plan.is_view and plan.decompose is None:
-            return _as_views(plan, args, kwargs, out)
-        return out
+        return _as_result(plan, args, kwargs, out)
     return NotImplemented
+
+
+def apply_dispatch(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """What a transparent class's `dispatch` makes of a call with no rule, or NotImplemented."""
+    hook = getattr(spec.cls, "dispatch", None)
+    out = NotImplemented if hook is None else hook(plan.op, args, dict(kwargs))
+    return out if out is NotImplemented else _as_result(plan, args, kwargs, out)
+
+
+def _as_result(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
+    """A rule's value, aliasing the operands as the operator's schema says."""
+    if len(plan.returned) == 1 and plan.returned[0]:
+        return plan.get(plan.returned[0], args, kwargs)
+    if plan.is_view and plan.decompose is None:
+        return _as_views(plan, args, kwargs, out)
+    return out
 
 
 def _as_views(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:

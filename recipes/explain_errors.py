@@ -52,6 +52,7 @@ def main():
         print(*traceback.format_exception_only(explained), sep="")
         assert (type(explained), str(explained)) == (type(plain), str(plain))
         assert expected in explained.__notes__[0]
+    print("Apart from the notes, the errors match plain torch.")
 
 
 if __name__ == "__main__":

@@ -74,10 +74,12 @@ class PrecisionAudit(sk.Mode, modules=True):
                 rows = [row - 0.2 + 0.4 * backward for row in range(len(names))]
                 axes.barh(rows, widths, 0.4, label=label, log=key == "error")
             axes.set_title(title)
+            if key != "error":
+                axes.locator_params(axis="x", integer=True, nbins=5)
         panels[0].set_yticks(range(len(names)), [name or "(no module)" for name in names])
         panels[0].invert_yaxis()
         panels[1].legend()
-        figure.savefig(path, dpi=80)
+        figure.savefig(path, dpi=110)
 
 
 class NaiveNorm(nn.Module):
@@ -117,6 +119,7 @@ def main(folder="."):
         audit.found["Sequential.up", False]["error"], error, rtol=1e-6, atol=0
     )
     assert audit.found["Sequential.norm", False]["overflow"] == hidden.square().isinf().sum() > 0
+    print("The results match plain torch, and so do an error and a count worked out by hand.")
 
 
 if __name__ == "__main__":

@@ -67,7 +67,7 @@ def write_trace(path, clock, memory):
     path.write_text(json.dumps({"traceEvents": events}))
 
 
-def plot(path, counts, seconds, memory):
+def plot(path, counts, seconds, clock, memory):
     figure = Figure(figsize=(10, 3), layout="constrained")
     left, middle, right = figure.subplots(1, 3, width_ratios=(1, 1, 2))
     labels = [name or "(no module)" for name in counts]
@@ -78,8 +78,13 @@ def plot(path, counts, seconds, memory):
     middle.set(title="Milliseconds", ylim=left.get_ylim(), yticks=[])
     sizes = [[live[name] / 2**20 for live in memory.history] for name in counts]
     right.stackplot(range(len(memory.history)), sizes, colors=colours, step="post")
+    backward = [index for index, (_, place, *_) in enumerate(clock.spans) if place.backward]
+    if backward:
+        right.axvline(backward[0], color="black", linestyle="--")
+        right.margins(y=0.15)
+        right.text(backward[0], 0.92, " backward", transform=right.get_xaxis_transform())
     right.set(title="Live MiB, by the module that made them", xlabel="operator")
-    figure.savefig(path, dpi=80)
+    figure.savefig(path, dpi=110)
 
 
 def main(folder="."):
@@ -101,13 +106,14 @@ def main(folder="."):
         peak = max(live[name] for live in memory.history) / 2**20
         print(f"{name or '(no module)':16}{counts[name]:3} operators", end="")
         print(f"{seconds[name] * 1e3:7.2f} ms{peak:6.2f} MiB at its peak")
-    plot(Path(folder) / "profile_modules.png", counts, seconds, memory)
+    plot(Path(folder) / "profile_modules.png", counts, seconds, clock, memory)
     write_trace(Path(folder) / "profile_modules.json", clock, memory)
 
     torch.testing.assert_close(profiled, plain, rtol=0, atol=0)
     # Nothing but the gradients outlives the step.
     assert memory.live.total() == sum(gradient.nbytes for gradient in plain)
     assert memory.live["Sequential.up"] == model.up.weight.nbytes + model.up.bias.nbytes
+    print("The gradients match plain torch, and are all the memory that is still counted as live.")
 
 
 if __name__ == "__main__":

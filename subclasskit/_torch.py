@@ -10,6 +10,7 @@ import inspect
 import operator
 import sys
 import warnings
+import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from types import FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -876,10 +877,7 @@ DDP_PROBE = "_ddp_params_and_buffers_to_ignore"
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
-    """The live table behind `register_hook`.
-
-    Once the table exists, `register_hook` adds to it without telling the tensor's `grad_fn`.
-    """
+    """The live table behind `register_hook`."""
     if tensor._backward_hooks is None:
         tensor._backward_hooks = collections.OrderedDict()
     return tensor._backward_hooks
@@ -899,7 +897,28 @@ def changing_history(tensors: list[torch.Tensor]) -> Iterator[None]:
     with torch.autograd._unsafe_preserve_version_counter(tuple(tensors)):
         yield
     for tensor, table in zip(tensors, hooks, strict=True):
+        if (node := raw_grad_fn.__get__(tensor)) is not None:
+            tensor._backward_hooks = {0: functools.partial(_run_as_on_leaf, weakref.ref(table))}
+            node._register_hook_dict(tensor)
+        # `register_hook` adds to a table that exists without telling the node.
         tensor._backward_hooks = table
+
+
+def _run_as_on_leaf(find_hooks: Callable[[], Any], grad: torch.Tensor | None) -> Any:
+    """A node also calls the hooks of its outputs that got no gradient, with None."""
+    if grad is not None and (hooks := find_hooks()):
+        for hook in tuple(hooks.values()):
+            if (changed := hook(grad)) is not None:
+                grad = changed
+    return grad
+
+
+def backward_reaches(node: Any) -> bool:
+    """Whether the running backward pass goes as far as this node."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return True  # It refuses to answer for a leaf whose gradient `autograd.grad` returns.
 
 
 def gradient_dtype(leaf: torch.Tensor) -> torch.dtype | None:
@@ -912,10 +931,32 @@ def is_last_before_step(hook: Callable[..., Any], optimizer: torch.optim.Optimiz
     return not optimizer._optimizer_step_pre_hooks and next(reversed(everywhere.values())) is hook
 
 
+_CLIPPING = vars(torch.nn.utils.clip_grad)
+
+
+def has_just_read_gradients(frame: FrameType | None) -> bool:
+    """Whether this is `clip_grad_norm_` scaling the gradients whose norm it has taken."""
+    scaling = False
+    while frame is not None and frame.f_globals is _CLIPPING:
+        if frame.f_code.co_name == "clip_grad_norm_":
+            return scaling
+        scaling |= frame.f_code.co_name == "_clip_grads_with_norm_"
+        frame = frame.f_back
+    return False
+
+
 def is_batched(tensor: torch.Tensor) -> bool:
     """Whether it stands for a batch of tensors under either of torch's two `vmap`s."""
     functorch = torch._C._functorch
     return functorch.is_legacy_batchedtensor(tensor) or functorch.is_batchedtensor(tensor)
+
+
+def likeness_test(tensors: list[torch.Tensor]) -> Callable[..., bool]:
+    """Tells, in one pass in C++, whether its arguments differ from `tensors` only in values.
+
+    It also says no under other modes than the present ones.
+    """
+    return _guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
 
 
 def storage_users(tensor: Any) -> int:

@@ -12,16 +12,16 @@ from torch import nn
 
 from .. import _torch
 from ..errors import SubclassError
+from ..wrappers import Wrapper
 from .buffer import FlatParameter, require_like
 from .classes import shared_annotations
 from .gradients import Gatherer, Gradient, Grads
 from .layout import Layout, dense_strides
-from .payloads import dense, obstacle, payload, pointer_reader
+from .payloads import dense, obstacle, outermost, payload, pointer_reader
 from .planning import require_uniform
 from .slots import START_AGAIN, Slots, successors
 
-# Each step reads these from every member, and the descriptors are the quickest way.
-_grad_of = _torch.raw_grad.__get__
+# Each step reads this from every member, and a member's own property is slower.
 _requires_grad_of = _torch.raw_requires_grad.__get__
 
 
@@ -54,11 +54,16 @@ class Bucket:
         self.members, self.names = list(members), list(names)
         self.stepped = self.resized = self.in_step = self._just_stepped = False
         with lasting():
+            for member in self.members:
+                # A copy made under inference_mode has no count of writes, which autograd needs.
+                if member.is_inference():
+                    _renew(member)
             self._allocate(Layout(self.members, [dense_strides(payload(m)) for m in members]))
             self._link(fresh=True)
 
     def __reduce__(self) -> Any:
-        return type(self), (self.model, self.members, self.names, self.name, self.unused)
+        arguments = self.model, self.members, self.names, self.name, self.unused
+        return type(self), arguments, {"stepped": self.stepped, "resized": self.resized}
 
     # ------------------------------------------------------------------------------ memory
 
@@ -232,12 +237,18 @@ class Bucket:
     def before_forward(self) -> None:
         """A replaced member keeps its part of the gradient, which would hide the replacement.
 
-        Nothing is repaired yet, as `functional_call` only lends the model other tensors.
+        That is not repaired yet, as `functional_call` only lends the model other tensors.
         """
-        if self._gradient.flat is not None and not self.in_place():
-            self._gradient, self._just_stepped = self._no_gradient, False
-        elif self._gradient.was_rebound():
+        if self._gradient.flat is None:
+            return
+        if not self.in_place():
+            self._forget_gradient()
+            self._just_stepped = False
+            return
+        if self._gradient.was_rebound():
             self.gradient()  # Or backward would add to the memory that it left.
+        if not self._just_stepped:
+            self.repair()  # An update written by hand has no other occasion for it.
 
     def begin_step(self) -> None:
         self.in_step = self._gradient.parts[0] is not None
@@ -253,7 +264,7 @@ class Bucket:
     # --------------------------------------------------------------------------- gradients
 
     def _member_grads(self) -> Grads:
-        return list(map(_grad_of, self.members))
+        return [member.grad for member in self.members]
 
     def _hand_out(self, grads: Grads) -> None:
         for member, grad in zip(self.members, grads, strict=True):
@@ -274,19 +285,24 @@ class Bucket:
         self.in_step = False
         grads = self._member_grads()
         if self._gradient.flat is None or not self._gradient.describes(grads):
+            self._forget_gradient()
             # The next step repairs too, so a training loop need not pay for it twice.
-            if not (self._just_stepped and self.layout.takes(grads)):
+            if self._just_stepped and (gradient := self._gatherer.refill(grads)):
+                self._adopt(gradient)
+            else:
                 self.repair()
-                grads = self._member_grads()
+                self._gather(self._member_grads())
             self._just_stepped = False
-            self._gather(grads)
         elif self._gradient.was_rebound():
             self.assign_gradient(self._gradient.flat)
         return self._gradient
 
-    def _gather(self, grads: Grads) -> None:
+    def _forget_gradient(self) -> None:
         self._gradient = self._no_gradient
         _torch.raw_grad.__set__(self.flat, None)
+
+    def _gather(self, grads: Grads) -> None:
+        self._forget_gradient()
         present = [grad is not None for grad in grads]
         if any(present):
             with lasting():
@@ -309,6 +325,15 @@ class Bucket:
     def _split_gradient(self, grad: Any, present: Sequence[bool]) -> None:
         with lasting():
             self._adopt(self._gatherer.split(dense(grad).contiguous(), present))
+
+
+def _renew(member: torch.Tensor) -> None:
+    if isinstance(member, Wrapper):
+        raise SubclassError(
+            f"A flattened model that holds a {outermost(member).__name__} cannot be copied or "
+            "unpickled under inference_mode.\nDo that outside it."
+        )
+    _torch.swap_payloads(member, nn.Parameter(payload(member).clone(), member.requires_grad))
 
 
 def _sits_at(member: torch.Tensor, view: torch.Tensor) -> bool:

@@ -54,7 +54,11 @@ class FlatParameter(nn.Parameter):
     @property
     def grad(self) -> torch.Tensor | None:
         bucket = self._sk_find()
-        return _torch.raw_grad.__get__(self) if bucket is None else bucket.gradient().flat
+        # A read looks at every member, and clipping reads four times with nothing in between.
+        known = not torch.compiler.is_compiling() and _torch.has_just_read_gradients(
+            _torch.caller_frame()
+        )
+        return _torch.raw_grad.__get__(self) if bucket is None or known else bucket.gradient().flat
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
@@ -115,6 +119,9 @@ class FlatParameter(nn.Parameter):
         if (bucket := self._sk_find()) is None:
             return copy.deepcopy(copy.copy(self), memo)
         return copy.deepcopy(bucket, memo).flat
+
+
+_torch.allow_foreach(FlatParameter, like=nn.Parameter)
 
 
 def require_like(like: torch.Tensor, value: object, what: str, advice: str = "") -> None:

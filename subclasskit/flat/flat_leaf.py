@@ -48,6 +48,12 @@ class _Hang(torch.autograd.Function):
                 "The model was converted or unflattened between forward and backward.\n"
                 "Run forward again."
             )
+        if not _torch.backward_reaches(ctx.next_functions[0][0]):
+            raise SubclassError(
+                'backward(inputs=...) was given members of a buffer, but with leaf="flat" '
+                "gradients accumulate only in the buffer.\n"
+                'Pass flat_parameters() as the inputs, or flatten with leaf="members".'
+            )
         flat = pack(ctx.layout, parts) if bucket is None else bucket.receive(parts)
         return None, None, flat, *[None] * len(grads)
 
@@ -111,20 +117,26 @@ class FlatLeafBucket(Bucket):
         self.flat.register_post_accumulate_grad_hook(_weakly(self._after_accumulating))
 
     def receive(self, parts: list[torch.Tensor | None]) -> torch.Tensor:
-        """Runs the hooks of the members that a backward pass reached, and packs their gradients."""
-        for index, (member, part) in enumerate(zip(self.members, parts, strict=True)):
-            if part is None:
-                continue
-            self._reached.add(index)
-            for hook in tuple(_torch.gradient_hooks(member).values()):
-                if (changed := hook(part)) is not None:
-                    parts[index] = part = changed
+        """Packs the gradients of the members that a backward pass reached."""
+        self._require_own_history()
         self._require_complete(parts)
+        self._reached.update(index for index, part in enumerate(parts) if part is not None)
         return self._gatherer.pack(parts)
+
+    def _require_own_history(self) -> None:
+        """torch refuses such a write to a leaf. On a member, it would enter every gradient."""
+        for node, names in zip(map(_grad_fn_of, self.members), self.names, strict=True):
+            if node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
+                self._reached.clear()
+                self.repair()
+                raise SubclassError(
+                    f"{names[0]} was written in place while autograd was recording.\n"
+                    "Write to parameters under torch.no_grad(), and run forward again."
+                )
 
     def _require_complete(self, parts: Grads) -> None:
         """A parameter that took a member's place kept its gradient from the buffer."""
-        if self.in_place() or all(part is not None for part in parts):
+        if all(part is not None for part in parts) or self.in_place():
             return
         now = dict(self.model.named_parameters(remove_duplicate=False))
         for member, part, names in zip(self.members, parts, self.names, strict=True):

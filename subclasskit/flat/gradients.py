@@ -42,12 +42,17 @@ class _Parts(torch.autograd.Function):
 class Gradient:
     """A flat gradient and the `parts` that were handed to the members; None where one has none."""
 
-    def __init__(self, flat: torch.Tensor | None, parts: Grads, pointer: Any = None) -> None:
-        self.flat = flat
-        self._pointer = pointer
-        self.parts = parts
-        self._present = [part for part in parts if part is not None]
-        self._pointers = list(map(pointer, self._present))
+    def __init__(
+        self,
+        flat: torch.Tensor | None,
+        parts: Grads,
+        pointer: Any = None,
+        pointers: list[int] | None = None,
+    ) -> None:
+        """`pointers` are those of the parts, if none is missing and the caller knows them."""
+        self.flat, self.parts, self._pointer = flat, parts, pointer
+        self._present = parts if pointers else [part for part in parts if part is not None]
+        self._pointers = pointers or list(map(pointer, self._present))
         self._start = 0 if flat is None else flat.data_ptr()
 
     def having(self) -> list[bool]:
@@ -81,7 +86,18 @@ class Gatherer:
         self._pointer = pointer_reader(members)
         self._memory: torch.Tensor | None = None
         self._views: list[torch.Tensor] = []
+        self._pointers: list[int] = []
         self._idle: object = None
+
+    def refill(self, grads: Grads) -> Gradient | None:
+        """`pack` and `split` for the usual step: ordinary gradients, and memory that is free."""
+        if self._memory is None or self._wrapped:
+            return None
+        if not (self._like_views(*grads) and self._is_free()):
+            return None
+        self._layout.zero_gaps(self._memory)
+        _torch.copy_each(self._views, grads)
+        return Gradient(self._memory.detach(), self._views, self._pointer, self._pointers)
 
     def pack(self, grads: Grads) -> torch.Tensor:
         """One tensor with these gradients, and zeros for None. It is differentiable."""
@@ -95,9 +111,11 @@ class Gatherer:
         ):
             return pack(self._layout, grads)
 
-        if self._memory is None or self._users() != self._idle:
+        if self._memory is None or not self._is_free():
             self._memory = self._layout.empty()
             self._views = self._layout.views(self._memory)
+            self._like_views = _torch.likeness_test(self._views)
+            self._pointers = list(map(torch.Tensor.data_ptr, self._views))
             self._idle = self._users()
         views = self._views
         if len(given) < len(grads):
@@ -108,11 +126,13 @@ class Gatherer:
         _torch.copy_each(views, given)
         return self._memory.detach()
 
-    def _users(self) -> object:
-        """Has another value than when the memory was new if it is held elsewhere, or was moved."""
-        references = sum(map(sys.getrefcount, self._views))
-        pointers = list(map(torch.Tensor.data_ptr, self._views))
-        return references, _torch.storage_users(self._memory), pointers
+    def _users(self) -> tuple[int, int]:
+        return sum(map(sys.getrefcount, self._views)), _torch.storage_users(self._memory)
+
+    def _is_free(self) -> bool:
+        """Whether nobody else holds the memory, and no view was bound to other memory."""
+        pointers = map(torch.Tensor.data_ptr, self._views)
+        return self._users() == self._idle and list(pointers) == self._pointers
 
     def split(self, flat: torch.Tensor, present: Sequence[bool]) -> Gradient:
         """Takes `flat` as the gradient, with parts for the members that are `present`."""

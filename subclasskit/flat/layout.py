@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
@@ -56,11 +55,6 @@ class Layout:
 
     def matches(self, other: Layout) -> bool:
         return (self.places, self.dtype, self.device) == (other.places, other.dtype, other.device)
-
-    def takes(self, tensors: Sequence[Any]) -> bool:
-        """Whether none is None and they have the buffer's dtype and device."""
-        dtypes = set(map(getattr, tensors, itertools.repeat("dtype"), itertools.repeat(None)))
-        return dtypes == {self.dtype} and tensors[0].device == self.device
 
     def empty(self) -> torch.Tensor:
         return torch.empty(self.numel, dtype=self.dtype, device=self.device)

@@ -11,7 +11,6 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from .. import _torch
-from ..errors import SubclassError
 from ..parameters import annotations_of
 from .buffer import require_like
 from .classes import dress
@@ -47,22 +46,13 @@ class Member(torch.Tensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        grad = self._sk_bucket.grads[self._sk_index]
-        if grad is None and self.retains_grad and _torch.raw_grad.__get__(self) is not None:
-            raise SubclassError(
-                f"backward(inputs=...) was given {self._sk_bucket.names[self._sk_index][0]}, but "
-                'with leaf="flat" gradients accumulate only in the buffer.\n'
-                'Pass flat_parameters() as the inputs, or flatten with leaf="members".'
-            )
-        return grad
+        return self._sk_bucket.grads[self._sk_index]
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         bucket, index = self._sk_bucket, self._sk_index
         if value is not None:
             require_like(self, value, f"{bucket.names[index][0]}.grad")
-        if self.retains_grad:
-            _torch.raw_grad.__set__(self, None)
         bucket.grads[index] = value
 
     @grad.deleter
@@ -115,6 +105,8 @@ class FlatMember(Member, IndirectParameter):
         # Libraries remake a parameter by calling its type; the bucket links the new one.
         return nn.Parameter(data, requires_grad)
 
+
+_torch.allow_foreach(FlatMember, like=nn.Parameter)
 
 _PLACE = ("_sk_bucket", "_sk_index")
 

@@ -42,6 +42,10 @@ def holding(wrapper: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
     return twin
 
 
+def is_encoded(tensor: torch.Tensor) -> bool:
+    return isinstance(_innermost(tensor), Wrapper)
+
+
 def outermost(param: torch.Tensor) -> type:
     """The class under the annotations of a parameter that can be flattened."""
     return layers(param)[0] if isinstance(param, Wrapper) else nn.Parameter
@@ -57,7 +61,7 @@ def obstacle(tensor: torch.Tensor) -> str | None:
     if nn.parameter.is_lazy(tensor):
         return "has no value until the model's first forward pass"
     core = _innermost(tensor)
-    if isinstance(core, Wrapper):
+    if is_encoded(core):
         return f"is encoded as {layers(core)[0].__name__}"
     if type(core) not in (torch.Tensor, combine(nn.Parameter, *annotations_of(core))):
         return f"is a {type(core).__name__}, which manages its own data"

@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import _torch
 from ..errors import SubclassError
-from .payloads import obstacle
+from .payloads import is_encoded, obstacle
 
 START_AGAIN = "Call unflatten(), then flatten the model and build its optimizer again."
 
@@ -103,7 +103,7 @@ def successors(
             f"{listing(by_id[id(twice)])} were tied after they were flattened.\n{START_AGAIN}"
         )
     for member, param, known in zip(members, found, names, strict=True):
-        if param is not member and (reason := obstacle(param)):
+        if (param is not member or is_encoded(param)) and (reason := obstacle(param)):
             raise SubclassError(
                 f"{known[0]} was flattened, then replaced by a parameter that {reason}.\n"
                 f"{START_AGAIN}"

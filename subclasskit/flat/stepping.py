@@ -31,8 +31,10 @@ def watch_optimizers() -> None:
 
 
 def _buffers(optimizer: Optimizer) -> list[FlatParameter]:
-    groups = optimizer.param_groups
-    return [p for group in groups for p in group["params"] if isinstance(p, FlatParameter)]
+    # Every optimizer in the process comes through here, and a parameter's `isinstance` is slow.
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    classes = [cls for cls in set(map(type, params)) if issubclass(cls, FlatParameter)]
+    return [param for param in params if type(param) in classes] if classes else []
 
 
 def _bucket_of(flat: FlatParameter) -> Bucket:

@@ -143,6 +143,15 @@ class FlattenParamsWrapper(_torch.ModuleAlias):
                     entry.data = values
         return state
 
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The module's own. With `assign=True`, the new parameters move into the buffers."""
+        if type(self._sk_module).load_state_dict is nn.Module.load_state_dict:
+            return super().load_state_dict(*args, **kwargs)
+        try:
+            return self._sk_module.load_state_dict(*args, **kwargs)
+        finally:
+            self._sk_repair(retie=True)
+
     @contextlib.contextmanager
     def _sk_converting(self) -> Iterator[None]:
         self._sk_repair()

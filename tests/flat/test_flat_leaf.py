@@ -60,11 +60,38 @@ def test_a_batch_of_gradients():
 
 def test_a_gradient_for_one_member():
     plain, wrapper = pair(mlp(), "flat")
+    for model in plain, wrapper:
+        model[0].weight.register_hook(lambda grad: grad + 1)
     found, expected = (torch.autograd.grad(loss_of(m), m[0].weight) for m in (wrapper, plain))
     torch.testing.assert_close(found, expected)
-    loss_of(wrapper).backward(inputs=[wrapper[0].weight])
-    with pytest.raises(sk.SubclassError, match=r"inputs=...\) was given 0\.weight"):
-        _ = wrapper[0].weight.grad
+
+
+def test_backward_takes_the_buffer_as_its_input_and_refuses_a_member():
+    plain, wrapper = pair(mlp(), "flat")
+    with pytest.raises(sk.SubclassError, match=r"Pass flat_parameters\(\) as the inputs"):
+        loss_of(wrapper).backward(inputs=list(wrapper.parameters()))
+    loss_of(wrapper).backward(inputs=list(wrapper.flat_parameters()))
+    loss_of(plain).backward()
+    torch.testing.assert_close(grads(wrapper), grads(plain))
+    assert_trains_alike(wrapper.unflatten(), plain, "parameters")
+
+
+def test_hooks_of_unused_members_do_not_run():
+    _, wrapper = pair(Branching(), "flat")
+    seen = []
+    for name, param in wrapper.named_parameters():
+        param.register_hook(lambda grad, name=name: seen.append(name))
+    loss_of(wrapper).backward()
+    assert sorted(seen) == ["trunk.bias", "trunk.weight"]
+
+
+def test_a_write_that_autograd_recorded_is_reported():
+    plain, wrapper = pair(mlp(), "flat")
+    wrapper[0].weight.mul_(2)
+    plain[0].weight.data.mul_(2)
+    with pytest.raises(sk.SubclassError, match=r"0\.weight was written in place"):
+        loss_of(wrapper.module).backward()
+    assert_trains_alike(wrapper.module, plain, "parameters")
 
 
 @pytest.mark.parametrize("thawed", [False, True])

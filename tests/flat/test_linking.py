@@ -116,6 +116,50 @@ def test_sk_save_and_load(leaf, tmp_path):
 
 
 @each_leaf
+def test_sk_load_brings_dtypes_and_transparent_wrappers(leaf, tmp_path):
+    plain, wrapper = pair(sk.wrap(tied().double(), Tagged, "*.bias"), leaf)
+    sk.save(wrapper, tmp_path / "model")
+    fresh = sk.load(sk.FlattenParamsWrapper(tied(), leaf=leaf), tmp_path / "model")
+    assert sk.layers(fresh[0].bias) == [Tagged]
+    assert_trains_alike(fresh, plain)
+
+
+@each_leaf
+def test_sk_load_of_an_encoded_member_changes_nothing(leaf, tmp_path):
+    sk.save(sk.wrap(mlp(), Flipped.encode, "3.weight"), tmp_path / "model")
+    plain, wrapper = pair(mlp(), leaf)
+    with pytest.raises(sk.SubclassError, match=r"3\.weight .* is encoded as Flipped"):
+        sk.load(wrapper, tmp_path / "model")
+    assert_trains_alike(wrapper, plain)
+
+
+@each_leaf
+def test_the_modules_own_load_state_dict_runs(leaf):
+    class Renaming(nn.Linear):
+        def load_state_dict(self, state):
+            return super().load_state_dict({k.lower(): v for k, v in state.items()}, assign=True)
+
+    plain, wrapper = nn.Linear(5, 3), sk.FlattenParamsWrapper(Renaming(5, 3), leaf=leaf)
+    flat = wrapper.flat_param0
+    wrapper.load_state_dict({k.upper(): v.clone() for k, v in plain.state_dict().items()})
+    assert_linked(wrapper, flat)
+    assert_trains_alike(wrapper, plain)
+
+
+@each_leaf
+def test_training_resumes_from_the_optimizers_state_dict(leaf):
+    plain, wrapper = pair(mlp(), leaf)
+    reference, optimizer = adamw(plain.parameters()), adamw(wrapper.flat_parameters())
+    train(plain, reference), train(wrapper, optimizer)
+    weights, moments = torch.load(io.BytesIO(saved([wrapper.state_dict(), optimizer.state_dict()])))
+    wrapper = sk.FlattenParamsWrapper(mlp(), leaf=leaf)
+    optimizer = adamw(wrapper.flat_parameters())
+    wrapper.load_state_dict(weights), optimizer.load_state_dict(moments)
+    train(plain, reference), train(wrapper, optimizer)
+    assert_same(wrapper, plain)
+
+
+@each_leaf
 def test_assigning_entries_that_trade_places(leaf):
     plain, wrapper = pair(tied(), leaf)
     for model in plain, wrapper:
@@ -150,6 +194,18 @@ def test_a_copy_trains_on_with_its_copied_optimizer(leaf, over, how, dressed):
     assert isinstance(twin.flat_param0, NoDecay) == dressed
     train(wrapper, optimizer)
     assert_same(wrapper, plain)
+
+
+@each_leaf
+@pytest.mark.parametrize("how", COPIES)
+def test_a_copy_made_under_inference_mode_trains(leaf, how):
+    plain, wrapper = pair(tied(), leaf)
+    wrapped = sk.FlattenParamsWrapper(sk.wrap(tied(), Tagged), leaf=leaf)
+    with torch.inference_mode():
+        twin = COPIES[how](wrapper)
+        with pytest.raises(sk.SubclassError, match="holds a Tagged cannot be copied"):
+            COPIES[how](wrapped)
+    assert_trains_alike(twin, plain)
 
 
 @each_leaf
@@ -349,6 +405,14 @@ def test_functional_call_lends_without_moving_in(leaf):
     lent = dict(other.named_parameters())
     assert torch.equal(torch.func.functional_call(wrapper, lent, batch(0)), other(batch(0)))
     assert {type(p) for p in lent.values()} == {nn.Parameter}
+    assert_trains_alike(wrapper, plain)
+
+
+@each_leaf
+def test_export(leaf):
+    plain, wrapper = pair(mlp(), leaf)
+    exported = torch.export.export(wrapper, (batch(0),))
+    assert torch.equal(exported.module()(batch(1)), plain(batch(1)))
     assert_trains_alike(wrapper, plain)
 
 

@@ -100,6 +100,53 @@ def test_any_order_of_calls(actions, leaf, steps_buffers):
 
 
 @each_leaf
+def test_clipping_in_two_calls_sees_a_change_between_them(leaf):
+    plain, wrapper = pair(mlp(), leaf)
+    for model, flats in (plain, list(plain.parameters())), (wrapper, [wrapper.flat_param0]):
+        loss_of(model).backward()
+        norm = nn.utils.get_total_norm([p.grad for p in flats])
+        model[0].bias.grad = torch.ones(7)
+        nn.utils.clip_grads_with_norm_(flats, 0.1, norm)
+    torch.testing.assert_close(grads(wrapper), grads(plain))
+
+
+@each_leaf
+@pytest.mark.parametrize("name", ["Adadelta", "Adagrad", "Adamax", "NAdam", "RMSprop", "Rprop"])
+def test_other_elementwise_optimizers(leaf, name):
+    plain, wrapper = pair(mlp().double(), leaf)
+    assert_trains_alike(wrapper, plain, make=getattr(torch.optim, name))
+
+
+@each_leaf
+def test_an_update_by_hand_follows_an_unlinked_member(leaf):
+    plain, wrapper = pair(mlp(), leaf)
+    for model, flats in (plain, list(plain.parameters())), (wrapper, [wrapper.flat_param0]):
+        for step in range(3):
+            model.zero_grad(set_to_none=False)
+            model[0].bias.data = model[0].bias.data / 2
+            loss_of(model, step).backward()
+            for flat in flats:
+                flat.data.sub_(flat.grad, alpha=0.1)
+    assert_same(wrapper, plain)
+
+
+@each_leaf
+def test_the_members_hold_the_clipped_gradients_step_after_step(leaf):
+    plain, wrapper = pair(mlp(), leaf)
+    runs = [(plain, list(plain.parameters())), (wrapper, list(wrapper.flat_parameters()))]
+    optimizers = [adamw(params, fused=True) for _, params in runs]
+    for step in range(4):
+        for (model, params), optimizer in zip(runs, optimizers, strict=True):
+            (optimizer if step % 2 else model).zero_grad()
+            for part in range(2):
+                loss_of(model, 2 * step + part).backward()
+            assert nn.utils.clip_grad_norm_(params, 0.1) > 0.1
+            optimizer.step()
+        torch.testing.assert_close(grads(wrapper), grads(plain))
+    assert_same(wrapper, plain)
+
+
+@each_leaf
 def test_rebinding_the_flat_gradient_reaches_the_members(leaf):
     plain, wrapper = pair(mlp(), leaf)
     for model, flats in (plain, list(plain.parameters())), (wrapper, [wrapper.flat_param0]):
@@ -137,6 +184,8 @@ def test_an_overflow_leaves_nothing_behind_in_the_gaps(leaf):
     _, wrapper = pair(mlp(), leaf)
     (loss_of(wrapper) * torch.inf).backward()
     nn.utils.clip_grad_norm_(wrapper.flat_param0, 1.0)
+    torch.optim.SGD(wrapper.flat_parameters()).step()
+    wrapper.load_state_dict(mlp().state_dict())
     wrapper.zero_grad()
     loss_of(wrapper).backward()
     assert wrapper.flat_param0.grad.isfinite().all()

@@ -83,7 +83,7 @@ def main():
     try:
         guarded.forward_with_a_bug(x)
     except ReadOnlyError as error:
-        print(*traceback.format_exception_only(error), sep="", end="")
+        print(f"ReadOnlyError: {error}", *error.__notes__, sep="\n")
     else:
         raise AssertionError("the write was let through")
     assert torch.equal(guarded.table, table)

@@ -1,0 +1,417 @@
+"""Every recipe runs, gives its figures, uses only public names, and has wrappers that conform."""
+
+import ast
+import importlib
+import json
+import os
+import re
+import subprocess
+import sys
+import types
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import subclasskit as sk
+
+ROOT = Path(__file__).parent.parent
+RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.py"))
+# It needs a launcher and several processes, and is run by tests/distributed.
+LAUNCHED = ["sharded_training"]
+NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
+
+
+def recipe(name):
+    return importlib.import_module(f"recipes.{name}")
+
+
+def syntax_of(name):
+    return ast.parse((ROOT / "recipes" / f"{name}.py").read_text("utf-8"))
+
+
+@pytest.fixture(autouse=True)
+def _outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+# ------------------------------------------------------------------------------------ running them
+
+
+def row(output, label):
+    """The numbers after `label`, on the line that starts with it."""
+    found = re.search(rf"^ *{re.escape(label)}(?= |:)(.*)", output, re.MULTILINE)
+    assert found, f"no line starts with {label!r}"
+    return [float(number.replace(",", "")) for number in re.findall(NUMBER, found[1])]
+
+
+def quickstart_figures(output):
+    first, last = row(output, "1"), row(output, str(recipe("quickstart").STEPS))
+    assert last[0] == pytest.approx(last[1], abs=2e-4) and last[0] < 0.6 * first[0]
+    assert "Pruned_NoDecay_Sharded" in output and "is 50% zeros" in output
+    assert row(output, "The modes saw")[0] > 10_000
+
+
+def compress_gpt2_figures(output):
+    (size_before, before), (size_after, after) = row(output, "float32"), row(output, "Int8")
+    assert size_before / size_after >= 3.5 and abs(after / before - 1) <= 0.05
+
+
+def qlora_figures(output):
+    stored, dense = row(output, "The blocks take")
+    assert dense / stored > 5.5 and "LoRA over Int4" in output
+    assert row(output, "saved and reloaded")[0] < row(output, "float32")[0] - 0.1
+
+
+def pruning_figures(output):
+    assert {row(output, name)[0] for name in recipe("pruning").OPTIMIZERS} == {80}
+
+
+def block_diagonal_figures(output):
+    size, accuracy, _ = row(output, "dense")
+    for name in ("FlexiLinear", "BlockDiagonal"):
+        assert row(output, name)[0] < size / 15 and row(output, name)[1] > max(90, accuracy - 3)
+
+
+def maml_figures(output):
+    adapted = row(output, "meta-learned weights, after")[1]
+    assert adapted < row(output, "meta-learned weights, as they are")[0]
+    assert adapted < row(output, "random weights, after")[1]
+
+
+def read_only_figures(output):
+    lines = (ROOT / "recipes/read_only.py").read_text("utf-8").splitlines()
+    assert lines[int(re.search(r"read_only.py:(\d+)", output)[1]) - 1].strip() == "out += x"
+    assert "aten.add_.Tensor" in output
+
+
+def precision_audit_figures(output):
+    assert Path("precision_audit.png").read_bytes().startswith(b"\x89PNG")
+    assert row(output, "Sequential.norm (forward)")[1] > 0
+    assert row(output, "Sequential.norm (backward)")[2] > 0
+
+
+def profile_modules_figures(output):
+    assert Path("profile_modules.png").read_bytes().startswith(b"\x89PNG")
+    events = json.loads(Path("profile_modules.json").read_text())["traceEvents"]
+    operators = [event for event in events if event["name"].startswith("aten.")]
+    assert len(operators) == sum(map(int, re.findall(r"(\d+) operators", output))) > 0
+
+
+FIGURES = {
+    "block_diagonal": block_diagonal_figures,
+    "compress_gpt2": compress_gpt2_figures,
+    "maml": maml_figures,
+    "precision_audit": precision_audit_figures,
+    "profile_modules": profile_modules_figures,
+    "pruning": pruning_figures,
+    "qlora": qlora_figures,
+    "quickstart": quickstart_figures,
+    "read_only": read_only_figures,
+}
+
+
+def gallery():
+    """The text of each recipe's section."""
+    text = (ROOT / "recipes/README.md").read_text("utf-8")
+    return dict(re.findall(r"^### \[(\w+)\]\(\1\.py\)\n(.*?)(?=^##|\Z)", text, re.M | re.S))
+
+
+def without_numbers(text):
+    return [" ".join(re.sub(NUMBER, "0", line).split()) for line in text.splitlines()]
+
+
+@pytest.mark.parametrize("name", [name for name in RECIPES if name not in LAUNCHED])
+def test_recipe_agrees_with_plain_torch_and_the_gallery(name, capsys):
+    recipe(name).main()
+    output = capsys.readouterr().out
+    assert output.strip()
+    if name in FIGURES:
+        FIGURES[name](output)
+    shown = "".join(re.findall(r"^```text\n(.*?)^```", gallery()[name], re.M | re.S))
+    # Numbers and generated text vary by machine, and the gallery leaves timings off its lines.
+    quoted = [line for line in without_numbers(shown) if not line.startswith("It writes")]
+    printed = without_numbers(output)
+    assert [line for line in quoted if not any(p.startswith(line) for p in printed)] == []
+
+
+def test_no_recipe_is_forgotten():
+    assert sorted(gallery()) == RECIPES and set(FIGURES) <= set(RECIPES)
+    launching = "".join(p.read_text("utf-8") for p in (ROOT / "tests/distributed").glob("*.py"))
+    assert [name for name in LAUNCHED if name in RECIPES and name not in launching] == []
+
+
+# ---------------------------------------------------------------------------------- reading them
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe_is_a_documented_script(name):
+    tree = syntax_of(name)
+    assert ast.get_docstring(tree) and name not in sys.stdlib_module_names
+    ending = ast.unparse(tree.body[-1])
+    assert ending.startswith("if __name__ == '__main__':") and "main(" in ending
+
+
+def imports(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def private_names(tree):
+    def is_private(name):
+        # A named tuple's methods are public in spite of their underscore.
+        return name.startswith("_") and not name.endswith("__") and name != "_replace"
+
+    for path in imports(tree):
+        if path.startswith("subclasskit.") or any(map(is_private, path.split("."))):
+            yield path
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            on_the_package = ast.unparse(node.value) in ("sk", "subclasskit")
+            if is_private(node.attr) or (on_the_package and not is_exported(node.attr)):
+                yield node.attr
+        elif isinstance(node, ast.FunctionDef | ast.Constant):
+            name = str(node.name if isinstance(node, ast.FunctionDef) else node.value)
+            if name.startswith(("_sk_", "__torch_", "__tensor_")):
+                yield name
+
+
+def is_exported(name):
+    return hasattr(sk, name) and not isinstance(getattr(sk, name), types.ModuleType)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipe_uses_no_private_name(name):
+    assert list(private_names(syntax_of(name))) == []
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "op._schema",
+        "import torch.utils._pytree",
+        "from torch import _C",
+        "from subclasskit.wrappers import take_apart",
+        "sk.wrappers",
+        "getattr(t, '_sk_spec')",
+        "def __torch_dispatch__(): pass",
+    ],
+)
+def test_private_names_are_found(source):
+    assert list(private_names(ast.parse(source)))
+
+
+# --------------------------------------------------------------------------------- their wrappers
+
+WRITING = ["writes", "optimizers", "saving.load_plain", "compile.write"]
+
+
+def low_rank(module, dense):
+    left, right = dense[:, :2] / 2, dense[:2] / 2
+    return module.LoRA(dense - left @ right, left, right)
+
+
+# For each class: how to make one from its module and a dense tensor, and the options of sk.check.
+CASES = {
+    "compress_gpt2.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
+    "custom_parameter.Tagged": (lambda m, t: m.Tagged(t, "owner"), {}),
+    "module_autograd.Node": (lambda m, t: m.Node(t, "module", 1, 2), {}),
+    "pruning.Pruned": (lambda m, t: m.by_magnitude(t), {"structured": True}),
+    "qlora.Int4": (lambda m, t: m.Int4.encode(t), {"tolerance": 0.1, "shape": (16, 64)}),
+    "qlora.LoRA": (low_rank, {"expected_raises": dict.fromkeys(WRITING, "it has no encode")}),
+    "quickstart.Pruned": (lambda m, t: m.Pruned(t, m.larger_half(t)), {"structured": True}),
+    "read_only.ReadOnly": (
+        lambda m, t: m.ReadOnly(t),
+        {"expected_raises": dict.fromkeys([*WRITING, "saving.load_subclass"], "it is read-only")},
+    ),
+    "sharded_loading.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
+    "units.Quantity": (lambda m, t: m.Quantity(t), {}),
+}
+
+
+def test_every_wrapper_has_a_case():
+    defined = {
+        f"{name}.{node.name}"
+        for name in RECIPES
+        for node in ast.walk(syntax_of(name))
+        if isinstance(node, ast.ClassDef)
+        and any(ast.unparse(line).startswith("sk.tensor") for line in node.decorator_list)
+    }
+    assert defined == set(CASES)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_wrapper_conforms(case):
+    (make, options), (name, cls) = CASES[case], case.split(".")
+    module = recipe(name)
+    assert type(make(module, torch.randn(16, 64))) is getattr(module, cls)
+    report = sk.check(lambda dense: make(module, dense), isolate=False, **options)
+    assert report, report
+    assert "skipped" not in [result.status for result in report.results]
+
+
+def test_a_quantity_with_a_unit_is_right_or_raises():
+    units = recipe("units")
+    mixing = ["operators", "writes", "optimizers", "saving.*_plain", "compile.backward"]
+    mixing += ["autograd.conjugate", "autograd.double_backward"]
+    excuses = dict.fromkeys(mixing, "a length meets a pure number")
+    report = sk.check(lambda t: units.Quantity(t, m=1), isolate=False, expected_raises=excuses)
+    assert report, report
+
+
+@pytest.mark.parametrize(
+    ("function", "unit"),
+    [
+        (lambda x, t: x * t, (0, 1, 1)),
+        (lambda x, t: x / t**2, (0, 1, -2)),
+        (lambda x, t: 2 / t, (0, 0, -1)),
+        (lambda x, t: x @ t.T, (0, 1, 1)),
+        (lambda x, t: F.linear(x[None], t), (0, 1, 1)),
+        (lambda x, t: x.square().sum(1).sqrt(), (0, 1, 0)),
+        (lambda x, t: torch.cat([x, -x])[1:].T.mean(0), (0, 1, 0)),
+        (lambda x, t: x.clone().mul_(2).add_(x), (0, 1, 0)),
+        (lambda x, t: x[x > x.mean()], (0, 1, 0)),
+        (lambda x, t: (x / x.amax()).exp(), (0, 0, 0)),
+    ],
+)
+def test_units_propagate(function, unit):
+    units, (x, t) = recipe("units"), torch.rand(2, 3, 3) + 1
+    result = function(units.Quantity(x, m=1), units.Quantity(t, s=1))
+    assert units.unit_of(result) == unit
+    torch.testing.assert_close(sk.materialize(result), function(x, t))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, t: x + t,
+        lambda x, t: 1 - x,
+        lambda x, t: torch.ones(3, 3) + x,
+        lambda x, t: x == t,
+        lambda x, t: torch.stack([x, x, t]),
+        lambda x, t: x.mul_(t),
+        lambda x, t: x.mul_(x),
+        lambda x, t: x.copy_(t),
+        lambda x, t: x.var(),
+        lambda x, t: 2**x,
+        lambda x, t: x // t,
+        lambda x, t: torch.mul(x, x, out=x),
+        lambda x, t: torch.linalg.inv(x),
+    ],
+)
+def test_units_are_never_guessed(function):
+    units, values = recipe("units"), torch.rand(3, 3)
+    x, t = units.Quantity(values.clone(), m=1), units.Quantity(values.clone(), s=1)
+    with pytest.raises(units.UnitError):
+        function(x, t)
+    assert torch.equal(x.magnitude, values)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda t: t.T[1].zero_(),
+        lambda t: t.detach().mul_(2),
+        lambda t: t.data.fill_(1),
+        lambda t: setattr(t, "data", torch.ones(3, 3)),
+        lambda t: torch.add(t, 1, out=t),
+        lambda t: t.copy_(type(t)(torch.ones(3, 3))),
+        lambda t: nn.init.normal_(t),
+        lambda t: F.relu(t, inplace=True),
+    ],
+)
+def test_read_only_names_the_line_of_any_write(write):
+    module, values = recipe("read_only"), torch.randn(3, 3)
+    guarded, line = module.ReadOnly(values.clone()), write.__code__.co_firstlineno
+    with pytest.raises(module.ReadOnlyError, match=f"test_recipes.py:{line} "):
+        write(guarded)
+    assert torch.equal(guarded, values)
+
+
+def test_lora_forms_no_gradient_of_the_whole_matrix():
+    qlora = recipe("qlora")
+    base, x, bias = qlora.Int4.encode(torch.randn(24, 64)), torch.randn(5, 24), torch.randn(64)
+    factors = [torch.randn(24, 2, requires_grad=True), torch.randn(2, 64, requires_grad=True)]
+    shapes = []
+
+    @sk.observer(ops=[torch.mm])
+    def products(op, args, kwargs, out):
+        shapes.append(out.shape)
+
+    with products():
+        ours = torch.autograd.grad(torch.addmm(bias, x, qlora.LoRA(base, *factors)).sum(), factors)
+    dense = sk.materialize(base) + factors[0] @ factors[1]
+    torch.testing.assert_close(ours, torch.autograd.grad((x @ dense).sum(), factors))
+    assert shapes and base.shape not in shapes
+
+
+def test_a_checkpoint_for_another_model_is_not_sliced(tmp_path):
+    module = recipe("sharded_loading")
+    module.save_file(module.Attention(1).state_dict(), tmp_path / "whole")
+    with pytest.raises(ValueError, match=r"4 ranks need a \[256, 64\] tensor, not \[128, 64\]"):
+        module.load_shard(module.Attention(2), tmp_path / "whole", 0, 4)
+
+
+# --------------------------------------------------------------------------------- the quickstart
+
+TEXT = "Le cœur a ses raisons\nque la raison ne connaît point.\n"
+
+
+@pytest.fixture
+def quickstart(monkeypatch):
+    monkeypatch.setattr(recipe("quickstart"), "STEPS", 5)
+    return recipe("quickstart")
+
+
+def test_quickstart_needs_only_the_demo_extra():
+    packages = {path.partition(".")[0] for path in imports(syntax_of("quickstart"))}
+    assert packages - sys.stdlib_module_names == {"subclasskit", "torch", "tqdm"}
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_quickstart_reads_the_same_text_however_it_is_saved(quickstart, encoding, ending):
+    Path("text").write_text(TEXT, encoding, newline=ending)
+    assert quickstart.read_text("text") == TEXT
+
+
+@pytest.mark.parametrize("text", [TEXT, "a" * 33], ids=["french", "shortest"])
+def test_quickstart_trains_on_a_file(quickstart, text, capsys):
+    Path("my text").write_text(text, "utf-8")
+    quickstart.main("my text")
+    assert row(capsys.readouterr().out, "Training on") == [len(text), len(set(text))]
+
+
+@pytest.mark.parametrize(
+    ("contents", "message"),
+    [
+        (b"", "has 0 characters"),
+        (b"a" * 32, "at least 33"),
+        (TEXT.encode("cp1252"), "not UTF-8"),
+        (TEXT.encode("utf-16"), "not UTF-8"),
+        (("a" * 40).encode("utf-16-le"), "not UTF-8"),
+    ],
+)
+def test_quickstart_says_what_is_wrong_with_a_file(quickstart, contents, message):
+    Path("text").write_bytes(contents)
+    with pytest.raises(SystemExit, match=message):
+        quickstart.main("text")
+
+
+def test_quickstart_fails_if_it_disagrees_with_plain_torch(quickstart, monkeypatch):
+    monkeypatch.setattr(quickstart.Pruned, "reencode", lambda self, dense: self)
+    with pytest.raises(AssertionError, match="not close"):
+        quickstart.main()
+
+
+def test_quickstart_as_a_script_reports_a_missing_file():
+    command = [sys.executable, str(ROOT / "recipes/quickstart.py"), "missing.txt"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 1 and "Traceback" not in done.stderr
+    assert "Cannot read missing.txt: No such file" in done.stderr

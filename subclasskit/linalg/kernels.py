@@ -96,18 +96,26 @@ def _multiply(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
         is_row = bias.shape == (blocks * n,)
         bias = bias.view(blocks, 1, n) if is_row else _split(bias.expand_as(out), blocks, n)
     if out.numel() <= _CACHED_ELEMENTS:
-        _through_temporary(bias, X, W, target)
-    elif X.is_cpu and max(k, n) <= _NARROW and blocks > 1:
-        # Each block would walk all the rows for a cache line or two of each, so take them in bands.
-        step = max(_FEWEST_ROWS, _CACHED_ELEMENTS // out.shape[1])
-        bias = None if bias is None else bias.expand_as(target)
-        for start in range(0, out.shape[0], step):
-            band = (slice(None), slice(start, start + step))
-            _through_temporary(None if bias is None else bias[band], X[band], W, target[band])
-    elif bias is None:
-        torch.bmm(X, W, out=target)
+        return _through_temporary(bias, X, W, target)
+    if not X.is_cpu or blocks == 1:
+        return _in_place(bias, X, W, target)
+    # Each block would walk all the rows for a part of each, so take them in bands that stay cached.
+    step = max(_FEWEST_ROWS, _CACHED_ELEMENTS // out.shape[1])
+    multiply = _through_temporary
+    if max(k, n) > _NARROW:
+        # With no temporary twice the rows fit, and a wide block needs more to repay its packing.
+        multiply, step = _in_place, 2 * max(step, k)
+    bias = None if bias is None else bias.expand_as(target)
+    for start in range(0, out.shape[0], step):
+        band = (slice(None), slice(start, start + step))
+        multiply(None if bias is None else bias[band], X[band], W, target[band])
+
+
+def _in_place(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
+    if bias is None:
+        torch.bmm(X, W, out=out)
     else:
-        torch.baddbmm(bias, X, W, out=target)
+        torch.baddbmm(bias, X, W, out=out)
 
 
 def _through_temporary(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:

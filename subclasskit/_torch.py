@@ -550,24 +550,42 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def recomputed_regions() -> list[Any]:
-    """The running forwards that backward will run again.
-
-    Each is the frame of a non-reentrant checkpoint, or the autograd node of a reentrant one or of
-    a higher-order operator.
-    """
+def _closed_over_by_pack_hooks(owner: str, name: str) -> list[Any]:
+    """The variable `name` of each active saved-tensor hook of the class `owner`, innermost last."""
     autograd = torch._C._autograd
-    regions: list[Any] = []
-    hooks = []
+    hooks, found = [], []
     # Only the top of the stack of hooks can be read.
     while top := autograd._top_saved_tensors_default_hooks(True):
         hooks.append(top)
         autograd._pop_saved_tensors_default_hooks()
     for pack, unpack in reversed(hooks):
         autograd._push_saved_tensors_default_hooks(pack, unpack)
-        if getattr(pack, "__qualname__", "").startswith("_checkpoint_hook."):
-            cells = dict(zip(pack.__code__.co_freevars, pack.__closure__ or (), strict=True))
-            regions.append(cells["frame"].cell_contents)
+        if getattr(pack, "__qualname__", "").startswith(owner):
+            pack = getattr(pack, "__wrapped__", pack)
+            found.append(pack.__closure__[pack.__code__.co_freevars.index(name)].cell_contents)
+    return found
+
+
+def running_recomputation() -> Any:
+    """The checkpoint that backward is running again, as `recomputed_regions` gave it, or None."""
+    node = running_node()
+    if node is None:
+        return None
+    if frames := _closed_over_by_pack_hooks("_recomputation_hook.", "target_frame_ref"):
+        return frames[-1]()
+    # The node also adds up gradients when it is done, but that is no forward of either kind.
+    in_forward = torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
+    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+    return node if in_forward and is_custom and "Checkpoint" in type(node).__name__ else None
+
+
+def recomputed_regions() -> list[Any]:
+    """The running forwards that backward will run again.
+
+    Each is the frame of a non-reentrant checkpoint, or the autograd node of a reentrant one or of
+    a higher-order operator.
+    """
+    regions = _closed_over_by_pack_hooks("_checkpoint_hook.", "frame")
     # An autograd.Function turns forward-mode gradients off, which is cheaper to see than frames.
     if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
         frame: FrameType | None = sys._getframe(1)

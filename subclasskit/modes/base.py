@@ -10,11 +10,12 @@ from types import TracebackType
 from typing import Any, ClassVar, Self, TypeVar, cast
 
 from .. import _torch
-from ..errors import ArgumentError, DefinitionError, DispatchError
+from ..errors import ArgumentError, DefinitionError
 from ..operators import Plan, overloads, plan_of
 from ..rules import RuleTable, arguments_for, name_of, operator_rules
 from .blocks import Block, innermost
 from .recomputing import note_change
+from .results import accepted
 from .type_errors import HiddenTypeError, would_be_swallowed
 from .unpacking import SHOWN, is_hidden, unpacked
 
@@ -112,6 +113,7 @@ class Mode(_torch.TorchDispatchMode):
 
     @_torch.never_compiled(callees=False)
     def __enter__(self) -> Self:
+        require_behaviour(self)
         # Inside a compiled function, dynamo would otherwise go on to compile the block's calls.
         callback = _torch.pause_compiler()
         Block(self, [*_torch.user_modes(), self], [self], callback)
@@ -133,6 +135,10 @@ class Mode(_torch.TorchDispatchMode):
     def _sk_members(self) -> Sequence[Mode]:
         """The modes that this entry of the stack stands for."""
         return (self,)
+
+    def _sk_equals(self, other: Mode) -> bool:
+        """Whether `other` surely does to values what this mode does."""
+        return other is self
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -192,20 +198,18 @@ class Mode(_torch.TorchDispatchMode):
             out = self.dispatch(plan.op, args, kwargs)
         if out is NotImplemented:
             return plan.call(*args, **kwargs)
-        if out is None and _always_has_result(plan):
-            raise DispatchError(
-                f"{self!r} returned None for {plan.op}.\n"
-                "Return the operator's result, or use @sk.observer if the mode only looks."
-            )
-        if not self._sk_keeps_values:
-            note_change(self)
-        return out
+        if self._sk_keeps_values:
+            return out
+        note_change(self)
+        return accepted(self, plan, args, kwargs, out)
 
 
-def _always_has_result(plan: Plan) -> bool:
-    returns = [str(result.type) for result in _torch.schema(plan.op).returns]
-    # The accessors of jagged tensors give None although their schemas say Tensor.
-    return "Tensor" in returns and not plan.name.startswith("_nested_get")
+def require_behaviour(mode: Mode) -> None:
+    if not (mode._sk_dispatches or mode._sk_observes or mode._sk_has_rules):
+        raise DefinitionError(
+            f"{type(mode).__name__} has no dispatch, no observe and no rule, so it would do "
+            "nothing.\nDefine one of those methods in the class, spelled exactly so."
+        )
 
 
 def _configure(target: Any, name: str, ops: Any, modules: bool | None) -> None:

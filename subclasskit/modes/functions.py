@@ -28,6 +28,8 @@ class FunctionMode(Mode):
     def __init__(self, /, *args: Any, **options: Any) -> None:
         cls = type(self)
         try:
+            # Alone, `bind` would call a misspelt option missing and not name the misspelling.
+            cls._sk_options.bind_partial(*args, **options)
             cls._sk_options.bind(*args, **options)
         except TypeError as error:
             raise ArgumentError(
@@ -45,12 +47,23 @@ class FunctionMode(Mode):
     def _sk_call(self, *args: Any) -> Any:
         return type(self)._sk_function(*args, **self.options)
 
+    def _sk_equals(self, other: Mode) -> bool:
+        if not isinstance(other, FunctionMode) or type(other) is not type(self):
+            return False
+        ours, theirs = self.options, other.options
+        return ours.keys() == theirs.keys() and all(_same(ours[k], theirs[k]) for k in ours)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), **self.options), ()
 
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={reprlib.repr(v)}" for name, v in self.options.items())
         return f"{type(self).__name__}({options})"
+
+
+def _same(a: Any, b: Any) -> bool:
+    # Anything else, such as a tensor, may have no single answer to `==`.
+    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
 
 
 def _define(method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from .. import _torch
 from ..errors import ArgumentError
-from .base import F, Mode, require_plain_function, standing_for
+from .base import F, Mode, require_behaviour, require_plain_function, standing_for
 from .blocks import Block, innermost
 from .recomputing import Record, members, open_records
 from .type_errors import HiddenTypeError
@@ -112,6 +112,8 @@ def require_mode(mode: object, user: str) -> None:
             f"{user} was given a {type(mode).__name__}, which is not an sk.Mode.\n"
             "Pass modes one by one, and enter torch's own in a `with` statement."
         )
+    for part in parts(mode):
+        require_behaviour(part)
 
 
 def _completed(stack: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:

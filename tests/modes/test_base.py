@@ -393,6 +393,46 @@ def test_forgetting_to_return_is_an_error():
         torch.ones(1)
 
 
+@sk.mode
+def rounded(op, args, kwargs, *, views=False):
+    if op.is_view and not views:
+        return NotImplemented
+    out = op(*args, **kwargs)
+    return tuple(t.round() for t in out) if isinstance(out, tuple) else out.round()
+
+
+def test_a_new_result_for_a_write_goes_into_its_target():
+    x, out, values = torch.tensor([0.2, 1.2]), torch.empty(0), torch.empty(2)
+    source, indices = torch.tensor([2.7, 0.1]), torch.empty(2, dtype=torch.int64)
+    with rounded():
+        assert x.add_(0.4) is x
+        torch.mul(source, 2, out=out)
+        torch.sort(source, out=(values, indices))
+    assert [t.tolist() for t in (x, out, values, indices)] == [[1, 2], [5, 0], [0, 3], [1, 0]]
+
+
+def test_a_mode_may_compute_a_write_out_of_place():
+    @sk.mode(ops=[aten.add_, aten.neg])
+    def stacked(op, args, kwargs):
+        return args[0].repeat(2)
+
+    x, out = torch.ones(2), torch.empty(0)
+    with stacked():
+        torch.neg(x, out=out)
+        with pytest.raises(sk.SubclassError, match=r"shape \(4,\).*shape \(2,\)"):
+            x.add_(1)
+    assert (x.tolist(), out.tolist()) == ([1, 1], [1, 1, 1, 1])
+
+
+def test_a_copy_in_place_of_a_view_is_an_error():
+    x = torch.zeros(2)
+    with rounded(views=True):
+        literal = torch.tensor(0.7)
+        with pytest.raises(sk.SubclassError, match=r"copy for the view aten.select"):
+            x[0] = literal
+    assert literal == 1
+
+
 def generator():
     yield
 
@@ -411,7 +451,10 @@ def generator():
         (lambda: sk.Mode.implements(aten.mm), "mode of your own"),
         (lambda: type("M", (sk.Mode,), {"__torch_dispatch__": None}), "Override dispatch"),
         (lambda: type("M", (sk.Mode,), {"observe": lambda self, op: None}), "does not take"),
+        (lambda: type("M", (sk.Mode,), {"observer": print})().__enter__(), "would do nothing"),
+        (lambda: sk.fuse(sk.Mode()), "would do nothing"),
         (lambda: log(), "sink"),
+        (lambda: log(snk=[]), "snk"),
         (lambda: scaled_sin(bye=1), "bye"),
         (lambda: scaled_sin(generator), "parentheses"),
         (lambda: scaled_sin()(generator), "runs after the call"),

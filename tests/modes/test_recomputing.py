@@ -69,6 +69,45 @@ def test_so_is_entering_the_mode_again(saved, x):
     assert_right_gradient(x)
 
 
+class Scale(sk.Mode, ops=aten.sin):
+    def __init__(self, by):
+        self.by = by
+
+    def dispatch(self, op, args, kwargs):
+        return op(*args, **kwargs) * self.by
+
+
+@pytest.mark.parametrize("kind", [scaled_sin, Scale])
+def test_the_same_class_with_other_options_is_refused(saved, x, kind):
+    with kind(by=2.0):
+        loss = saved(block, x).sum()
+    with pytest.raises(sk.SubclassError, match="recomputed without it"), kind(by=3.0):
+        loss.backward()
+
+
+@pytest.mark.parametrize("inner", [None, "reentrant", "plain"])
+def test_a_mode_around_backward_alone_is_refused(saved, x, inner):
+    loss = saved(functools.partial(KINDS[inner], block) if inner else block, x).exp().sum()
+    with pytest.raises(sk.SubclassError, match="ran without scaled_sin"), scaled_sin():
+        loss.backward()
+
+
+def test_a_mode_around_backward_may_change_what_is_not_recomputed(saved, x):
+    @sk.mode(ops=[aten.cos, aten.add, aten.add_])
+    def doubled(op, args, kwargs):
+        return op(*args, **kwargs) * 2
+
+    def gradient(run):
+        leaf = x.detach().requires_grad_()
+        hidden = leaf * 3
+        loss = (run(block, hidden) * run(block, hidden)).sum()
+        with doubled(), log(sink=[]):
+            loss.backward()
+        return leaf.grad
+
+    assert_close(gradient(saved), gradient(lambda fn, x: fn(x)))
+
+
 def test_a_mode_inside_the_checkpoint_needs_nothing(saved, x):
     def own(x):
         with sk.fuse(scaled_sin()):

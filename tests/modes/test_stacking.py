@@ -87,12 +87,12 @@ def test_a_fused_mode_is_reentrant_and_decorates():
 
 
 def test_a_part_that_fails_to_enter_undoes_the_others():
-    class Refuses(sk.Mode):
+    class Refuses(Note):
         def __enter__(self):
             raise KeyError
 
     diary = []
-    with pytest.raises(KeyError), sk.fuse(Note(diary, "a"), Refuses()):
+    with pytest.raises(KeyError), sk.fuse(Note(diary, "a"), Refuses(diary, "b")):
         pass
     assert diary == [("a", "enter"), ("a", "exit")]
 

@@ -1,0 +1,68 @@
+"""Holds what a mode returns to the operator's schema, so that no write is lost."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from .. import _torch
+from ..errors import DispatchError
+from ..operators import Args, Kwargs, Plan, tensors_in
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+
+
+def accepted(mode: object, plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
+    """The operator's result, given that `mode` returned `out` for it."""
+    if out is None and _always_has_result(plan):
+        raise DispatchError(
+            f"{mode!r} returned None for {plan.op}.\n"
+            "Return the operator's result, or use @sk.observer if the mode only looks."
+        )
+    if plan.is_view:
+        # Nothing else can reach the operand of `lift_fresh`, which `torch.tensor` has just made.
+        lost = plan.name != "lift_fresh" and _is_copy(out, args[0])
+        if lost and not _is_copy(plan.call(*args, **kwargs), args[0]):
+            raise DispatchError(
+                f"{mode!r} returned a copy for the view {plan.op}, so a write through it would "
+                "be lost.\nReturn NotImplemented where op.is_view, or limit the mode with ops=."
+            )
+    elif plan.written and any(plan.returned) and not plan.changes_metadata:
+        results = [out] if len(plan.returned) == 1 else out
+        results = [
+            _stored(mode, plan, plan.get(name, args, kwargs), result) if name else result
+            for name, result in zip(plan.returned, results, strict=True)
+        ]
+        return results[0] if len(results) == 1 else tuple(results)
+    return out
+
+
+def _always_has_result(plan: Plan) -> bool:
+    returns = [str(result.type) for result in _torch.schema(plan.op).returns]
+    # The accessors of jagged tensors give None although their schemas say Tensor.
+    return "Tensor" in returns and not plan.name.startswith("_nested_get")
+
+
+def _is_copy(out: Any, base: Any) -> bool:
+    if type(base) not in _PLAIN or base.layout != torch.strided:
+        return False
+    memory = _torch.storage_identity(base)
+    return any(
+        type(t) in _PLAIN and t.layout == torch.strided and _torch.storage_identity(t) != memory
+        for t in tensors_in((out,), {})
+    )
+
+
+def _stored(mode: object, plan: Plan, target: Any, result: Any) -> Any:
+    """torch hands the caller `target` whatever the mode returns, so the result goes into it."""
+    if result is target or not isinstance(result, torch.Tensor):
+        return result
+    if result.shape != target.shape:
+        if not plan.has_out or target.numel():
+            raise DispatchError(
+                f"{mode!r} returned shape {tuple(result.shape)} for {plan.op}, which writes to a "
+                f"tensor of shape {tuple(target.shape)}.\nReturn a result of that shape."
+            )
+        target.resize_(result.shape)
+    return target.copy_(result)

@@ -147,6 +147,10 @@ def destination(caller: str, out: Tensor, X: Tensor, shape: Shape) -> None:
         )
 
 
+def _same_memory(a: Tensor, b: Tensor) -> bool:
+    return a is b or (_torch.is_unobserved(a, b) and a.data_ptr() == b.data_ptr() != 0)
+
+
 def no_gradients(caller: str, **operands: object) -> None:
     """Checks that autograd has no interest in a call with `out=`."""
     if torch.is_grad_enabled():
@@ -158,19 +162,18 @@ def no_gradients(caller: str, **operands: object) -> None:
                 )
 
 
-def gradient_buffer(name: str, buffer: Tensor, operand: Tensor) -> None:
+def gradient_buffer(name: str, buffer: Tensor, **operands: Tensor) -> None:
     """Checks that `buffer` can take the gradient of the operand called `name`."""
+    operand = operands[name]
     alike("flexible_gemm", **{name: operand, f"{name}grad": buffer})
     if buffer.shape != operand.shape:
         raise ArgumentError(
             f"flexible_gemm got {name}grad of shape {tuple(buffer.shape)} for {name} of shape "
             f"{tuple(operand.shape)}.\nPass a buffer such as torch.zeros_like({name})."
         )
-    same = buffer is operand or (
-        _torch.is_unobserved(buffer, operand) and buffer.data_ptr() == operand.data_ptr() != 0
-    )
-    if (same and buffer.numel()) or buffer.requires_grad:
-        fault = f"is {name} itself" if same else "requires grad"
+    same = [key for key, t in operands.items() if buffer.numel() and _same_memory(buffer, t)]
+    if same or buffer.requires_grad:
+        fault = f"is {same[0]} itself" if same else "requires grad"
         raise ArgumentError(
             f"flexible_gemm writes to {name}grad during backward, but it {fault}.\n"
             f"Pass a buffer such as torch.zeros_like({name})."

@@ -95,9 +95,9 @@ def flexible_gemm(
     caller = "flexible_gemm"
     activate = activation(caller, f_act)
     shape = checks.dense_product(bias, X, W)
-    for name, buffer, operand in (("X", Xgrad, X), ("W", Wgrad, W)):
+    for name, buffer in (("X", Xgrad), ("W", Wgrad)):
         if buffer is not None:
-            checks.gradient_buffer(name, buffer, operand)
+            checks.gradient_buffer(name, buffer, X=X, W=W)
     buffered = (Xgrad is not None or Wgrad is not None) and torch.is_grad_enabled()
     if out is not None:
         checks.destination(caller, out, X, shape)

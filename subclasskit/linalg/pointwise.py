@@ -24,9 +24,17 @@ _ARITHMETIC = """
     clamp.default clamp_min.default clamp_max.default clamp_min.Tensor clamp_max.Tensor
 """
 _OTHERS = """
-    pow.Tensor_Scalar pow_.Scalar maximum.default maximum.out
-    zero_.default fill_.Scalar zeros_like.default full_like.default
+    rsub.Scalar pow.Tensor_Scalar pow_.Scalar maximum.default maximum.out
+    zero_.default fill_.Scalar zeros_like.default full_like.default empty_like.default
 """
+
+
+def _is_one_value(t: Tensor, w: BlockDiagonal) -> bool:
+    """Whether `t` is 0-d, or is one value expanded to the shape of `w`, as a sum's gradient is."""
+    if t.dim() == 0:
+        return True
+    constant = type(t) is Tensor and t.layout == torch.strided and not t.requires_grad
+    return constant and t.shape == w.shape and t.numel() > 0 and t.stride() == (0, 0)
 
 
 def _rule_for(op: Any) -> Callable[..., Any]:
@@ -38,7 +46,7 @@ def _rule_for(op: Any) -> Callable[..., Any]:
         ours = [t for t in tensors if isinstance(t, BlockDiagonal)]
         scalars = [t for t in tensors if not isinstance(t, BlockDiagonal)]
         target = args[0] if in_place else kwargs.get("out")
-        if any(t.dim() for t in scalars) or any(t is target for t in scalars):
+        if any(t is target or not _is_one_value(t, ours[0]) for t in scalars):
             return NotImplemented
         if any(w.blocks.shape != ours[0].blocks.shape for w in ours):
             return NotImplemented
@@ -54,7 +62,9 @@ def _rule_for(op: Any) -> Callable[..., Any]:
 
         def on(part: Callable[[BlockDiagonal], Tensor]) -> Tensor:
             def pick(value: Any) -> Any:
-                return part(value) if isinstance(value, BlockDiagonal) else value
+                if isinstance(value, BlockDiagonal):
+                    return part(value)
+                return value[0, :1] if isinstance(value, Tensor) and value.dim() else value
 
             return op(*map(pick, args), **{name: pick(value) for name, value in kwargs.items()})
 
@@ -74,6 +84,39 @@ def _register(names: str, suffix: str = "") -> None:
 
 _register(_ARITHMETIC + _OTHERS)
 _register(_ARITHMETIC, "_")
+
+
+def _fused_rule_for(op: Any) -> Callable[..., Any]:
+    def rule(*lists: list[Tensor], **options: Any) -> Any:
+        # Lists of several parameters come back one parameter at a time.
+        if len(lists[0]) != 1 or not isinstance(lists[0][0], BlockDiagonal):
+            return NotImplemented
+        # Only the step count has no dimension.
+        shape, matrices = lists[0][0].blocks.shape, [t for ts in lists for t in ts if t.dim()]
+        if not all(isinstance(w, BlockDiagonal) and w.blocks.shape == shape for w in matrices):
+            return NotImplemented
+        for field in ("blocks", "off_block"):
+            # The kernel walks the memory of all its operands in step, whatever their strides.
+            parts = {id(w): getattr(w, field).contiguous() for w in matrices}
+            op(*[[parts.get(id(t), t) for t in ts] for ts in lists], **options)
+            for w in matrices:
+                if not getattr(w, field).is_contiguous():
+                    getattr(w, field).copy_(parts[id(w)])
+        return None
+
+    return rule
+
+
+for _packet in (aten._fused_sgd_, aten._fused_adam_, aten._fused_adamw_):
+    BlockDiagonal.implements(_packet)(_fused_rule_for(_packet))
+
+
+@BlockDiagonal.implements(aten.sum.default)
+def _sum(w: BlockDiagonal, *, dtype: Any) -> Tensor:
+    total, outside = w.blocks.sum(dtype=dtype), w.numel() - w.blocks.numel()
+    # In half precision the count alone may overflow, and zero times that is NaN.
+    wide = torch.promote_types(total.dtype, torch.float32) if w.is_floating_point() else total.dtype
+    return total + (w.off_block.to(wide) * outside).to(total.dtype) if outside else total
 
 
 @BlockDiagonal.implements(aten.linalg_vector_norm.default)

@@ -59,6 +59,11 @@ def _mm(left: Tensor, right: Tensor) -> Any:
     return _matmul(left, right) if left.dim() == right.dim() == 2 else NotImplemented
 
 
+@BlockDiagonal.implements(torch.mv, differentiable=True)
+def _mv(left: Tensor, right: Tensor) -> Any:
+    return _matmul(left, right) if (left.dim(), right.dim()) == (2, 1) else NotImplemented
+
+
 @BlockDiagonal.implements(torch.addmm, differentiable=True)
 def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Any:
     if beta != 1 or alpha != 1 or not (left.dim() == right.dim() == 2 and _fits(left, right)):

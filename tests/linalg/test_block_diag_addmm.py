@@ -62,8 +62,8 @@ def test_values_and_gradients_equal_the_dense_product(data, batch, blocks, k, n)
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     "rows, blocks, k, n",
-    [(520, 32, 4, 4), (500, 37, 3, 2), (8200, 2, 1, 1), (600, 101, 2, 3), (700, 3, 40, 70)],
-    ids=["merged", "merged with a rest", "merged into one", "merged and in bands", "strided"],
+    [(520, 32, 4, 4), (500, 37, 3, 2), (8200, 2, 1, 1), (600, 101, 2, 3), (1400, 3, 40, 70)],
+    ids=["merged", "merged with a rest", "merged into one", "merged and in bands", "wide in bands"],
 )
 def test_every_kernel(device, rows, blocks, k, n):
     biases = [None, (), (blocks * n,), (rows, 1), (rows, blocks * n), (2, 1, blocks * n)]

@@ -57,6 +57,7 @@ PRODUCTS = {
     "times a vector": lambda w, x: w @ x(12),
     "vector times": lambda w, x: torch.matmul(x(6), w),
     "mm": lambda w, x: w.mm(x(12, 5)),
+    "mv": lambda w, x: w.mv(x(12)),
     "addmm": lambda w, x: torch.addmm(x(5, 1), x(5, 6), w),
     "t": lambda w, x: x(5, 12) @ w.t(),
     "T": lambda w, x: w.T @ x(6, 5),
@@ -124,6 +125,7 @@ def test_products_in_inference_mode(name):
         lambda w, x: x(5, 6) @ w.clone().mul_(x()),
         lambda w, x: x(5, 6) @ ((w + 1) * x()),
         lambda w, x: x(5, 6) @ (w * x(6, 12)),
+        lambda w, x: x(5, 6) @ (w + x().expand(6, 12)),
         lambda w, x: x(5, 6) @ ((w + 1) @ w.t()),
         lambda w, x: x(5, 6) @ w + w.square().sum(),
         lambda w, x: x(5, 6) @ (w / torch.linalg.vector_norm(w)),
@@ -158,6 +160,8 @@ def test_second_derivatives():
     [
         lambda a, b: a + b,
         lambda a, b: a - 2 * b + 1e-3,
+        lambda a, b: 1 - b,
+        lambda a, b: torch.tensor(3).double().expand(6, 12) * b.float(),
         lambda a, b: a * b / (b.abs().sqrt() + 1),
         lambda a, b: torch.maximum(a, b).clamp(-0.3, 0.3) ** 2,
         lambda a, b: a.lerp_(b, 0.3).addcmul_(b, b, value=2).addcdiv_(b, b.abs().add_(1)),
@@ -255,6 +259,48 @@ def test_trains_like_its_blocks_and_stays_block_sized(name, foreach):
     assert layer.weight.off_block == 0
     for key, value in optimizer.state[layer.weight].items():
         assert_close(value.blocks if value.dim() else value, expected_state[key])
+
+
+@pytest.mark.parametrize("name", ["SGD", "AdamW", "amsgrad"])
+@pytest.mark.parametrize("lr", [0.1, torch.tensor(0.1)])
+def test_fused_optimizers_stay_block_sized(name, lr):
+    def fused(parameters, foreach):
+        return OPTIMIZERS[name](parameters, lr=lr, fused=True)
+
+    layer = layer_over(BlockDiagonal(randn(3, 2, 4)))
+    direct, expected_state = train_blocks(layer.weight.blocks, layer.bias, fused)
+    with sk.strict():
+        optimizer = train(list(layer.parameters()), layer, fused)
+    assert_close([layer.weight.blocks, layer.bias], direct, rtol=1e-12, atol=1e-12)
+    assert layer.weight.off_block == 0
+    for key, value in optimizer.state[layer.weight].items():
+        assert_close(value.blocks if value.dim() else value, expected_state[key])
+
+
+def test_a_fused_step_is_right_on_strided_blocks():
+    def fused(parameters, foreach):
+        return optim.AdamW(parameters, lr=0.1, fused=True)
+
+    layer = layer_over(BlockDiagonal(randn(3, 2, 4, layout="transposed")))
+    direct, _ = train_blocks(layer.weight.blocks.contiguous(), layer.bias, fused)
+    train(list(layer.parameters()), layer, fused)
+    assert_close([layer.weight.blocks, layer.bias], direct)
+
+
+@pytest.mark.parametrize("count, off_block", [(3, 0.0), (3, -2.5), (1, 9.0)])
+def test_a_penalty_on_the_weights_needs_no_dense_matrix(count, off_block):
+    w, plain = (t.requires_grad_() for t in pair(count, 2, 4, off_block=off_block))
+    with sk.strict():
+        penalty = w.square().sum()
+        penalty.backward()
+    assert_close(penalty, plain.square().sum())
+    assert_close(w.grad.blocks, 2 * w.blocks)
+
+
+def test_a_large_half_precision_matrix_has_a_finite_sum_and_norm():
+    w = BlockDiagonal(torch.ones(256, 2, 2, dtype=torch.float16))
+    norms = [torch.linalg.vector_norm(w, ord).item() for ord in (1, 2)]
+    assert [w.sum().item(), *norms] == [1024, 1024, 32]
 
 
 def test_a_step_allocates_far_less_than_the_dense_matrix():

@@ -197,6 +197,7 @@ def test_buffers_work_inside_a_compiled_function():
         ({"Wgrad": randn(4, 5).float()}, "Wgrad is torch.float32"),
         ({"Wgrad": randn(4, 5, grad=True)}, "Wgrad during backward, but it requires grad"),
         (dict(zip(["W", "Wgrad"], randn(4, 5).expand(2, 4, 5), strict=True)), "is W itself"),
+        (dict.fromkeys(["X", "Wgrad"], randn(4, 4)) | {"W": randn(4, 4)}, "is X itself"),
     ],
 )
 def test_bad_arguments(change, message):

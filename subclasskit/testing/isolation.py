@@ -70,7 +70,7 @@ def _in_workers(plan: Plan, timeout: float) -> Steps:
     except workers.Unavailable as reason:
         warnings.warn(
             f"The checks run without a worker process, so a crash will end this one: {reason}. "
-            "Define the subclass in a module that can be imported and install subclasskit[check], "
+            "Define the subclass in a module that can be imported and install cloudpickle, "
             "or pass isolate=False.",
             stacklevel=2,
         )

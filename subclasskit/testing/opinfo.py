@@ -68,7 +68,7 @@ def require_extra() -> None:
     if missing:
         raise SubclassError(
             f"The OpInfo sweep needs {' and '.join(missing)}, which torch's database imports.\n"
-            "Install the extra: pip install 'subclasskit[check]'"
+            f"Install the `check` extra, or run: pip install {' '.join(missing)}"
         )
 
 

@@ -120,5 +120,5 @@ def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setattr(
         importlib.util, "find_spec", lambda name: None if name == "expecttest" else find(name)
     )
-    with pytest.raises(sk.SubclassError, match=r"(?s)expecttest.*subclasskit\[check\]"):
+    with pytest.raises(sk.SubclassError, match=r"(?s)`check` extra.*install expecttest"):
         sk.check(Box, opinfo=True)

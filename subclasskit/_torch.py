@@ -890,8 +890,15 @@ map_instances = _pytree.tree_map_only
 parameters_in = operator.itemgetter("_parameters")
 children_in = operator.itemgetter("_modules")
 
-DDP_PROBE = "_ddp_params_and_buffers_to_ignore"
-"""The first attribute that DistributedDataParallel asks a module for."""
+
+def undo_start_of_sharding(module: nn.Module) -> bool:
+    """Whether `fully_shard` has marked the module, as it does before all else. Unmarks it."""
+    marks = {k: v for k, v in vars(module).items() if k.startswith("__composable_api_state_key")}
+    if not any("fully_shard" in mark for mark in marks.values()):
+        return False
+    for key in marks:
+        del vars(module)[key]
+    return True
 
 
 def gradient_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:

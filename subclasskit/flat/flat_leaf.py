@@ -18,6 +18,7 @@ from ..errors import SubclassError
 from .bucket import Bucket, lasting
 from .gradients import Grads, pack
 from .member import enlist, release
+from .parallel import refuse_later_ddp
 from .payloads import dense
 
 _grad_fn_of = _torch.raw_grad_fn.__get__
@@ -68,6 +69,7 @@ class FlatLeafBucket(Bucket):
 
     def _join(self) -> None:
         super()._join()
+        refuse_later_ddp()
         # The members keep the bucket alive, and their node keeps the buffer.
         self.flat._sk_serve(self, weakly=True)
         self.grads = [member.grad for member in self.members]

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from .. import _torch
-from ..errors import ArgumentError, SubclassError
+from ..errors import ArgumentError
 from ..parameters import annotations_of
-from . import planning
+from . import parallel, planning
 from .bucket import Bucket
 from .classes import shared_annotations
 from .flat_leaf import FlatLeafBucket
@@ -54,6 +54,8 @@ class FlattenParamsWrapper(_torch.ModuleAlias):
             buckets = planning.choose(module, leaf)
         else:
             buckets = planning.checked(module, param_buckets)
+        if leaf == "flat":
+            parallel.refuse_earlier_ddp(member for members in buckets for member in members)
         super().__init__(module)
         self._sk_leaf, self._sk_chose_buckets = leaf, param_buckets is None
         self._sk_buckets: list[Bucket] = []
@@ -89,6 +91,11 @@ class FlattenParamsWrapper(_torch.ModuleAlias):
         """The buffers, then each parameter that is in no bucket."""
         return (param for _, param in self.named_flat_parameters())
 
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        if not torch.compiler.is_compiling():
+            parallel.refuse_sharding(self)  # The first call that it makes on a module.
+        return super().named_modules(*args, **kwargs)
+
     def unflatten(self) -> nn.Module:
         """Returns the module with ordinary parameters, which keep their identity and gradients."""
         self._sk_dissolve()
@@ -109,11 +116,6 @@ class FlattenParamsWrapper(_torch.ModuleAlias):
         # A child of that name comes first, so that every parameter's name is a path to it.
         if name == "module" and name not in dict(self.named_children()):
             return self._sk_module
-        if name == _torch.DDP_PROBE and self._sk_leaf == "flat" and self._sk_buckets:
-            raise SubclassError(
-                'DistributedDataParallel reduces the gradients of leaves, and with leaf="flat" '
-                'the parameters that it finds are not leaves.\nFlatten with leaf="members".'
-            )
         return super().__getattr__(name)
 
     def __setattr__(self, name: str, value: Any) -> None:

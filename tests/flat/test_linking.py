@@ -445,7 +445,7 @@ def test_containers_can_be_indexed(leaf):
 
 
 @each_leaf
-def test_a_transformers_model_generates_and_trains(leaf):
+def test_a_transformers_model_generates_trains_and_saves(leaf, tmp_path):
     from transformers import GPT2Config, GPT2LMHeadModel
 
     config = GPT2Config(vocab_size=20, n_positions=16, n_embd=8, n_layer=1, n_head=2)
@@ -459,3 +459,5 @@ def test_a_transformers_model_generates_and_trains(leaf):
     )
     options = {"max_new_tokens": 4, "do_sample": False, "pad_token_id": 0}
     assert torch.equal(wrapper.generate(ids, **options), plain.generate(ids, **options))
+    wrapper.save_pretrained(tmp_path)
+    assert_same(GPT2LMHeadModel.from_pretrained(tmp_path), plain)

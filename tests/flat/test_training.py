@@ -7,12 +7,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.optim.optimizer import _foreach_supported_types
 from torch.utils.checkpoint import checkpoint
 
 import subclasskit as sk
 from tests.flat.models import (
     LEAVES,
     Branching,
+    NoDecay,
     adamw,
     assert_same,
     assert_trains_alike,
@@ -207,6 +209,31 @@ def test_a_member_without_a_gradient_is_named_at_the_step(leaf):
 
 
 @each_leaf
+@pytest.mark.parametrize("unused", ["raise", "zero"])
+def test_a_buffer_with_no_gradient_at_all_is_skipped(leaf, unused):
+    model = Branching()
+    buckets = [model.trunk.parameters(), model.extra.parameters()]
+    plain, wrapper = pair(model, leaf, param_buckets=buckets, unused=unused)
+    assert_trains_alike(wrapper, plain, loss=lambda m, i: m(batch(i), i == 1).sum())
+
+
+@each_leaf
+def test_a_member_that_falls_out_of_use_later_is_named(leaf):
+    _, wrapper = pair(Branching(), leaf)
+    optimizer = adamw(wrapper.flat_parameters())
+    train(wrapper, optimizer, loss=lambda m, i: m(batch(i), True).sum())
+    with pytest.raises(sk.SubclassError, match=r"extra\.weight, extra\.bias got no gradient"):
+        train(wrapper, optimizer, 1)
+
+
+@each_leaf
+def test_buffers_and_members_leave_foreach_on(leaf):
+    _, wrapper = pair(sk.annotate(mlp(), NoDecay, "*.bias"), leaf)
+    classes = {type(p) for p in (*wrapper.parameters(), *wrapper.flat_parameters())}
+    assert classes <= set(_foreach_supported_types)
+
+
+@each_leaf
 def test_an_optimizer_on_members_skips_unused_ones(leaf):
     plain, wrapper = pair(Branching(), leaf)
     assert_trains_alike(wrapper, plain, "parameters", lambda m, i: m(batch(i), i == 1).sum())
@@ -296,6 +323,8 @@ def test_optimizers_that_cannot_be_right_are_refused(leaf):
     loss_of(wrapper).backward()
     with pytest.raises(sk.SubclassError, match="Adafactor looks at the shape"):
         torch.optim.Adafactor(wrapper.flat_parameters()).step()
+    with pytest.raises(ValueError, match="2D"):
+        torch.optim.Muon(wrapper.flat_parameters())
     with pytest.raises(sk.SubclassError, match=r"step 0\.weight twice"):
         adamw([wrapper.flat_param0, wrapper.module[0].weight]).step()
     assert_trains_alike(wrapper, plain, "parameters", make=torch.optim.Adafactor)

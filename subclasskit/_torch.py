@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dis
 import functools
 import importlib
 import inspect
 import operator
 import sys
+import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -103,6 +105,7 @@ NoAutocast = torch._C._DisableAutocast
 InferenceMode = torch._C._InferenceMode
 without_modes = _python_dispatch._disable_current_modes
 share_storage: Callable[[Any, Any], None] = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+forbid_memory_writes = torch._C._set_throw_on_mutable_data_ptr
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
 neg_view = torch._neg_view
@@ -283,6 +286,12 @@ def is_unobserved(*tensors: torch.Tensor) -> bool:
     )
 
 
+def is_plain_eager() -> bool:
+    """Whether no dispatch mode, autocast, transform, forward-mode level or export is active."""
+    busy = mode_count() or autocast_is_on() or in_transform()
+    return not (busy or is_exporting())
+
+
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether Python may branch on the tensor: it holds data, and no tracer would bake that in."""
     tracers = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
@@ -317,6 +326,30 @@ TENSOR_MODULE = "torch._tensor"
 def caller_frame(depth: int = 0) -> FrameType:
     """The frame that called the function which asks, or one `depth` further out."""
     return sys._getframe(depth + 2)
+
+
+def _is_inside(module: str, function: str) -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    return any(f.f_code.co_name == function and f.f_globals.get("__name__") == module for f in frames)
+
+
+def in_optimizer_step() -> bool:
+    """torch puts this function around the `step` of every optimizer class, its own or not."""
+    return _is_inside("torch.optim.optimizer", "wrapper")
+
+
+def in_to_empty() -> bool:
+    return _is_inside("torch.nn.modules.module", "to_empty")
+
+
+def would_be_swallowed(caller: FrameType | None) -> bool:
+    """Whether the frame that called into torch is evaluating a symbol such as `+` or `==`."""
+    if caller is None:
+        return False
+    if caller.f_globals.get("__name__") == _torch.TENSOR_MODULE:
+        return caller.f_code.co_name.startswith("__") or caller.f_code.co_name == "wrapped"
+    instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]
+    return instruction in ("BINARY_OP", "COMPARE_OP", "UNARY_INVERT")
 
 
 def is_parameter_constructor(frame: FrameType) -> bool:

@@ -96,6 +96,7 @@ class Plan:
         # Whether its kernel surely makes no lazily conjugated or negated tensor of its own.
         self.is_simple = self.is_view or schema.name in _SIMPLE
 
+        self.returns_tensors = any("Tensor" in str(r.type) for r in schema.returns)
         # For each result, the name of the argument that it hands back, if it is one.
         self.returned = tuple(self._handed_back(r.alias_info, writes) for r in schema.returns)
 

@@ -67,8 +67,8 @@ def _replacement(match: Match, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn
     new = nn.Parameter(strip(value).detach(), requires_grad=old.requires_grad)
     # The `__dict__` of another library's tensor holds its data, which cannot be told apart.
     if type(bare) is nn.Parameter or is_wrapper(bare):
-        own = fields_of(bare) if is_wrapper(bare) else {}
-        for key, attribute in vars(bare).items():
+        own = {*(fields_of(bare) if is_wrapper(bare) else ())}.union(*annotations_of(old).values())
+        for key, attribute in vars(old).items():
             if key not in own and not key.startswith("_sk_"):
                 vars(new).setdefault(key, attribute)
     apply_annotations(new, annotations_of(old) | annotations_of(value))

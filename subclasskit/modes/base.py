@@ -16,7 +16,7 @@ from ..rules import RuleTable, arguments_for, name_of, operator_rules
 from .blocks import Block, innermost
 from .recomputing import note_change
 from .results import accepted
-from .type_errors import HiddenTypeError, would_be_swallowed
+from .type_errors import HiddenTypeError
 from .unpacking import SHOWN, is_hidden, unpacked
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -168,7 +168,7 @@ class Mode(_torch.TorchDispatchMode):
                 observe(op, args, kwargs, out)
             return out
         except TypeError as error:
-            if would_be_swallowed(sys._getframe().f_back):
+            if _torch.would_be_swallowed(sys._getframe().f_back):
                 raise HiddenTypeError(self, op, error) from error
             raise
 

@@ -17,7 +17,7 @@ from ..wrappers.shells import as_view_of, can_wrap, inner_of, statics_of, wrap
 from ..wrappers.transparent import has_layer, in_order, raised
 from .base import Mode
 from .stacking import grouped, parts, require_mode, run_under
-from .type_errors import HiddenTypeError, would_be_swallowed
+from .type_errors import HiddenTypeError
 
 _OURS = "subclasskit."
 _REBUILDING = frozenset({"empty", "empty_strided", "new_empty", "clone", "_conj_physical", "neg"})
@@ -112,7 +112,7 @@ class ModeTensor(Wrapper):
             return run_under(grouped(modes), (), op, args, kwargs)
         except TypeError as error:
             theirs = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith(_OURS))
-            if would_be_swallowed(next(theirs, None)):
+            if _torch.would_be_swallowed(next(theirs, None)):
                 raise HiddenTypeError(self.under, op, error) from error
             raise
 

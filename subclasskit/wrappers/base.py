@@ -10,12 +10,12 @@ import torch
 from .. import _torch
 from ..errors import ArgumentError, DispatchError
 from . import copying, gradients, sharding, swapping, tracing
-from .construction import construct
+from .construction import construct, replace_field
 from .dense import fully_dense
 from .dispatch import dispatch
 from .functions import on_function
 from .implementing import rule_decorator
-from .shells import Shell, core_of, is_encoded, tensors_of, values_of
+from .shells import Shell, core_of, is_encoded, is_traced, tensors_of, values_of
 from .writes import assign, default_reencode
 
 Tensor = torch.Tensor
@@ -23,7 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Wrapper(Shell):
-    """The base that `@sk.tensor` adds. Name it yourself so that a type checker sees `implements`."""
+    """The base that `@sk.tensor` adds. Name it yourself for a type checker to see `implements`."""
 
     __torch_function__ = _torch.no_torch_function
     __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
@@ -77,11 +77,11 @@ class Wrapper(Shell):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__dict__":
             swapping.exchange(self, value)
+        elif name in self._sk_spec.tensor_names and not self._sk_is_draft:
+            return replace_field(self, name, value)
         super().__setattr__(name, value)
         if name == "requires_grad":
             gradients.keep_gradient_encoded(self)
-        elif name != "__class__" and name in self._sk_spec.tensor_names:
-            self.__dict__.pop("_sk_live", None)
 
     def set_(self, *args: Any, **kwargs: Any) -> Any:
         if args and isinstance(args[0], torch.UntypedStorage) and _torch.is_fake(self):
@@ -133,10 +133,12 @@ class Wrapper(Shell):
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:
         name = type(self).__name__
-        with _torch.without_modes():
-            parts = [f"{key}={value!r}" for key, value in values_of(self).items()]
-        if self._sk_base is not None:
-            name = f"view of shape {tuple(self.shape)} of {name}"
+        with _torch.without_modes(), torch.no_grad():
+            if self._sk_base is None or is_traced(self):
+                parts = [f"{key}={value!r}" for key, value in values_of(self).items()]
+            else:
+                # The fields are those of the base, and say little about the view.
+                name, parts = f"view of {name}", [repr(fully_dense(self))]
         if self.grad_fn is not None:
             parts.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
         elif self.requires_grad:

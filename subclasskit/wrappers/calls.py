@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
 import torch
 
 from ..operators import Args, Kwargs, Plan, overloads, plan_of
-from .ruling import RULES
+from ..rules import Rule, arguments_for
+from .ruling import RULES, classes_of
+from .shells import Shell, whole
 
 Call = tuple[Plan | None, Args, Kwargs]
+Shortcut = tuple[Rule, Plan, Args]
 
 # Python's operators, with whether the operands are swapped.
 _OPERATORS = {
@@ -31,11 +35,55 @@ _SPELLINGS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
 _EARLY: set[int] = set()
 # For each function seen: the plans that it may stand for, and whether its operands are swapped.
 _CANDIDATES: dict[Any, tuple[tuple[Plan, ...], bool]] = {}
+_SHORTCUTS: dict[tuple[Any, ...], Shortcut | None] = {}
 
 
 def try_early(op: object) -> None:
     _EARLY.add(id(op))
+
+
+def forget_calls() -> None:
+    """Drops all that was worked out from the rules."""
     _CANDIDATES.clear()
+    _SHORTCUTS.clear()
+
+
+def shortcut(function: Any, args: Args) -> Shortcut | None:
+    """The only rule for a call whose types decide everything, with the defaults that it needs."""
+    key = (function, *map(type, args))
+    try:
+        return _SHORTCUTS[key]
+    except KeyError:
+        found = _SHORTCUTS[key] = _find_shortcut(function, args)
+        return found
+
+
+def _find_shortcut(function: Any, args: Args) -> Shortcut | None:
+    for t in args:
+        if not (t is None or isinstance(t, torch.Tensor)):
+            return None
+        if isinstance(t, Shell) and t._sk_spec.transparent:
+            return None
+    plan, bound, named = match(function, args, {}) or (None, (), {})
+    if plan is None or _CANDIDATES[function][1]:
+        return None
+    # A lazy view has the type of a whole wrapper, but the caller takes no shortcut with one.
+    classes = classes_of(whole(t) if isinstance(t, Shell) else t for t in args if t is not None)
+    rules = [rule for group in RULES.ranked(plan.op, classes) for rule in group]
+    if len(rules) != 1:
+        return None
+    bound, named = arguments_for(rules[0], plan, bound, named)
+    return None if named or len(bound) < len(args) else (rules[0], plan, bound[len(args) :])
+
+
+@functools.cache
+def is_replaced_early(function: Any) -> bool:
+    """Whether a function computes something, and reaches dispatch only as other operators."""
+    if inspect.isfunction(function):
+        return function.__module__ == "torch.nn.functional"
+    plans = [plan_of(op) for op in overloads(packet_of_operator(function)) or ()]
+    computes = not any(plan.is_view for plan in plans)
+    return computes and any(plan.decompose and plan.returns_tensors for plan in plans)
 
 
 def packet_of_operator(function: object) -> Any:

@@ -12,7 +12,7 @@ from ..errors import ArgumentError, DefinitionError
 from ..operators import Args, Kwargs, tensors_in
 from . import gradients
 from .forms import draft
-from .shells import Shell, Spec, can_wrap
+from .shells import Shell, Spec, become, can_wrap, is_traced, wrap
 
 Tensor = torch.Tensor
 
@@ -47,9 +47,10 @@ def construct(cls: type[Shell], args: Args, kwargs: Kwargs) -> Shell:
 
 def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
     """The fields and attributes after the user's `__post_init__`."""
-    complete = len(values) == len(spec.names)
-    # It has its shape if it can have one, but the hook may be there to reject these very fields.
-    w: Any = gradients.raw(spec, values) if complete and spec.transparent else draft(spec, values)
+    # An encoded wrapper has no shape yet: the hook may be there to reject these very fields.
+    w: Any = draft(spec, values)
+    if spec.transparent and len(values) == len(spec.names):
+        w = wrap(spec, values[spec.inner], values)
     w.__post_init__()
     for name in spec.names:
         if name not in w.__dict__:
@@ -57,7 +58,22 @@ def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
                 f"{spec.name}.__post_init__ did not set `{name}`, which has init=False.\n"
                 "Set it there, or give it a default."
             )
-    return {name: value for name, value in w.__dict__.items() if name != "_sk_draft"}
+    return dict(w.__dict__)
+
+
+def replace_field(w: Shell, name: str, value: Any) -> None:
+    """What `w.field = value` does for a tensor field. Views of `w` keep the old one."""
+    spec = w._sk_spec
+    _check(spec, {name: value})
+    if value is not None and gradients.is_recorded([value]) and not is_traced(value):
+        raise ArgumentError(
+            f"{spec.name}.{name} was assigned a tensor that requires grad, which no gradient would "
+            f"reach.\nBuild a new {spec.name} from it, use sk.expose, or assign its `.detach()`."
+        )
+    if spec.transparent and not is_traced(value):
+        become(w, wrap(spec, value, w.__dict__))
+    w.__dict__[name] = value
+    w.__dict__.pop("_sk_live", None)
 
 
 def _check(spec: Spec, values: Mapping[str, Any]) -> None:
@@ -66,12 +82,8 @@ def _check(spec: Spec, values: Mapping[str, Any]) -> None:
             continue
         value, name = values[field.name], f"{spec.name}.{field.name}"
         if not field.is_tensor:
-            if (
-                next(
-                    tensors_in([*value.values()] if isinstance(value, dict) else [value], {}), None
-                )
-                is not None
-            ):
+            inside = [*value.values()] if isinstance(value, dict) else [value]
+            if next(tensors_in(inside, {}), None) is not None:
                 raise ArgumentError(
                     f"{name} was given a tensor, but it is a static field, which casts, moves and "
                     "gradients would pass by.\nDeclare it as torch.Tensor, or pass a number."

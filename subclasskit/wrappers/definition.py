@@ -22,6 +22,7 @@ C = TypeVar("C", bound=type)
 
 _RESERVED = ("materialize", "encode", "reencode", "encode_grad", "merge", "dispatch", "implements")
 _DERIVED = {
+    "__dataclass_fields__": "Remove @dataclass: the fields work without it.",
     "__init__": "Use __post_init__, or a classmethod that calls cls(...).",
     "__new__": "Use __post_init__, or a classmethod that calls cls(...).",
     "__torch_dispatch__": "Write rules with @Cls.implements(op).",
@@ -63,12 +64,29 @@ def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
 
     parents = [base._sk_spec for base in made.__mro__[1:] if "_sk_spec" in vars(base)]
     made._sk_fields = declared
+    made.__signature__ = _signature(declared)
     made._sk_spec = spec = Spec(made, declared, transparent)
     spec.has_rules = hasattr(made, "dispatch") or any(parent.has_rules for parent in parents)
     SPECS.append(spec)
     if any(parent.sees_functions for parent in parents):
         see_functions(spec)
     return made
+
+
+def _signature(declared: tuple[fields.Field, ...]) -> inspect.Signature:
+    """What `help` and editors show for the constructor."""
+    P = inspect.Parameter
+    shown, after_default = [], False
+    for field in declared:
+        if field.init:
+            default = ... if field.default is dataclasses.MISSING else field.default
+            kind = P.KEYWORD_ONLY if field.kw_only else P.POSITIONAL_OR_KEYWORD
+            # Python has no way to write a required argument after an optional one.
+            optional = field.has_default or (after_default and not field.kw_only)
+            after_default |= optional and not field.kw_only
+            default = default if optional else P.empty
+            shown.append(P(field.name, kind, default=default, annotation=field.type))
+    return inspect.Signature(sorted(shown, key=lambda parameter: parameter.kind))
 
 
 def _public(user: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,7 +97,7 @@ def _public(user: Callable[..., Any]) -> Callable[..., Any]:
         # A subclass's `materialize` is asking its parent's, through `super()`.
         if type(self).materialize is not materialize:  # type: ignore[attr-defined]
             return user(self)
-        return decode(self) if "_sk_draft" in self.__dict__ else gradients.decoded(self)
+        return decode(self) if self._sk_is_draft else gradients.decoded(self)
 
     materialize._sk_public = True  # type: ignore[attr-defined]
     return materialize
@@ -108,6 +126,12 @@ def _check_class(cls: Any) -> None:
     for member, way_out in _DERIVED.items():
         if member in vars(cls):
             raise DefinitionError(f"{cls.__name__} defines {member}, which is derived.\n{way_out}")
+    if not callable(getattr(cls, "materialize", decode)) or (
+        hasattr(cls, "materialise") and not hasattr(cls, "materialize")
+    ):
+        raise DefinitionError(
+            f"{cls.__name__}.materialize is not a method.\nDefine it as `def materialize(self):`."
+        )
     if inspect.isfunction(inspect.getattr_static(cls, "encode", None)):
         raise DefinitionError(
             f"{cls.__name__}.encode is an instance method.\n"
@@ -131,12 +155,13 @@ def _check_fields(cls: type, declared: tuple[fields.Field, ...], transparent: bo
     for field in declared:
         if field.mentions_tensor and not field.is_tensor:
             raise DefinitionError(
-                f"{name}.{field.name} has the type {field.type}, whose tensors a cast or move would "
+                f"{name}.{field.name} has the type {field.type}, whose tensors a cast would "
                 "miss.\nGive each tensor a field of type torch.Tensor or torch.Tensor | None."
             )
     if not tensors:
+        found = ", ".join(f"{f.name}: {getattr(f.type, '__name__', f.type)}" for f in declared)
         raise DefinitionError(
-            f"{name} has no tensor field (its fields: {', '.join(f.name for f in declared) or 'none'}).\n"
+            f"{name} has no tensor field (its fields: {found or 'none'}).\n"
             "Declare one, such as `elem: torch.Tensor`, or use @sk.parameter for data alone."
         )
     if not transparent:

@@ -6,7 +6,9 @@ tensors; the structural operators; decomposition; the dense fallback.
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import torch
@@ -34,7 +36,17 @@ def dispatch(
         for other in types:
             if getattr(other, "_sk_spec", spec) is not spec:
                 route = _resolve
-    return route(spec, plan, args, kwargs or _NO_KWARGS)
+    try:
+        return route(spec, plan, args, kwargs or _NO_KWARGS)
+    except TypeError as error:
+        reveal(error, op, sys._getframe().f_back)
+        raise
+
+
+def reveal(error: TypeError, op: object, caller: FrameType | None) -> None:
+    """Raises another error where torch would take a `TypeError` to mean "unsupported operand"."""
+    if _torch.would_be_swallowed(caller):
+        raise DispatchError(f"{op} raised {type(error).__name__}: {error}") from error
 
 
 def _route(spec: Spec, op: Any) -> tuple[Route, Plan]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import types
 from collections.abc import Hashable, Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -17,13 +19,39 @@ Tensor = torch.Tensor
 _META = torch.device("meta")
 _KNOWN: dict[Hashable, Form] = {}
 _MOST_KNOWN = 4096
+_CONSTANTS = (Spec, int, float, str, torch.dtype, torch.device)
+
+
+def _not_yet(wanted: str) -> Any:
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._sk_spec.name
+        raise DefinitionError(
+            f"{name} asks for its own {wanted} before it has one: that comes from what "
+            f"{name}.materialize returns.\nUse its fields, and keep a size or dtype in a static one."
+        )
+
+    return refuse
+
+
+@functools.cache
+def _draft_class(cls: type[Shell]) -> type[Shell]:
+    body: dict[str, Any] = {name: property(_not_yet(name)) for name in ("shape", "dtype", "ndim")}
+    body |= {name: _not_yet(name) for name in ("size", "dim", "numel", "stride")}
+    body |= {
+        "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
+        "__len__": _not_yet("length"),
+        "__torch_function__": _torch.no_torch_function,
+        "__torch_dispatch__": classmethod(_not_yet("value")),
+        "__module__": cls.__module__,
+        "_sk_is_draft": True,
+    }
+    return types.new_class(cls.__name__, (cls,), exec_body=lambda names: names.update(body))
 
 
 def draft(spec: Spec, values: Mapping[str, Any]) -> Shell:
     """A wrapper that holds the fields but has no shape yet, for the user's methods to run on."""
-    device = device_of(spec, values)
-    w = make(spec, Form((0,), (1,), torch.get_default_dtype(), device), values)
-    w.__dict__["_sk_draft"] = True
+    w = _torch.make_shell(_draft_class(spec.cls), (0,), device=device_of(spec, values))
+    w.__dict__.update(values)
     return w
 
 
@@ -49,27 +77,35 @@ def decode(w: Shell) -> Tensor:
 
 
 def infer(spec: Spec, values: Mapping[str, Any]) -> Form:
-    """The form of the dense value: on meta tensors if `materialize` can run there, else for real."""
+    """The form of the dense value: found on meta tensors if `materialize` runs there."""
     w = draft(spec, values)
-    tensors = tensors_of(w).values()
-    if any(map(_torch.is_fake, tensors)):
+    if any(map(_torch.is_fake, tensors_of(w).values())):
         with unwatched():
             return _settled(decode(w))
-    key = _key(w)
+    key = _key((spec, *values_of(w).values()))
     form = _KNOWN.get(key)
     if form is None:
         # The user's modes must not take this for work, or wrap what it makes.
         with _torch.without_modes(), torch.no_grad(), unwatched():
             # Whatever goes wrong here goes wrong again below if it is not meta's fault.
             with contextlib.suppress(Exception):
-                form = _settled(decode(_on_meta(w)))
+                form = _settled(decode(draft(spec, _fields_on_meta(w))))
             if form is None:
-                return _settled(decode(w))
+                return _by_decoding(w)
         if key is not None:
             if len(_KNOWN) >= _MOST_KNOWN:
                 _KNOWN.clear()
             _KNOWN[key] = form
     return form._replace(device=w.device)
+
+
+def _by_decoding(w: Shell) -> Form:
+    try:
+        return _settled(decode(w))
+    except Exception as error:
+        shapes = ", ".join(f"{name} of {tuple(t.shape)}" for name, t in tensors_of(w).items())
+        error.add_note(f"{w._sk_spec.name}.materialize was run on {shapes}, to find its shape.")
+        raise
 
 
 def _settled(dense: Tensor) -> Form:
@@ -85,11 +121,15 @@ def stand_in(form: Form) -> Tensor:
     return torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device=_META)
 
 
+def _fields_on_meta(w: Shell) -> dict[str, Any]:
+    return values_of(w) | {name: _on_meta(inner) for name, inner in tensors_of(w).items()}
+
+
 def _on_meta(t: Tensor) -> Any:
     if not isinstance(t, Shell):
         return stand_in(form_of(t)) if can_wrap(t) else t.to(_META)
     spec = t._sk_spec
-    values = values_of(t) | {name: _on_meta(inner) for name, inner in tensors_of(t).items()}
+    values = _fields_on_meta(t)
     if spec.transparent:
         return wrap(spec, values[spec.inner], values)
     base = t._sk_base and t._sk_base._replace(device=_META)
@@ -108,5 +148,5 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, tuple):
         parts = [_key(item) for item in value]
         return None if None in parts else tuple(parts)
-    constant = value is None or isinstance(value, (int, float, str, torch.dtype, torch.device))
+    constant = value is None or isinstance(value, _CONSTANTS)
     return (type(value), value) if constant else None

@@ -47,6 +47,7 @@ def rule_decorator(
     def register(fn: F) -> F:
         if not callable(fn):
             raise DefinitionError(f"A rule of {owner} is {fn!r}.\nDecorate a function.")
+        _refuse_handler(fn, owner)
         pairs: list[tuple[Hashable, Rule]] = []
         early: list[Any] = []
         for target in targets:
@@ -62,6 +63,7 @@ def rule_decorator(
         RULES.add(pairs)
         for op in early:
             calls.try_early(op)
+        calls.forget_calls()
         for spec in SPECS:
             spec.routes.clear()
             if any(issubclass(cls, Shell) and issubclass(spec.cls, cls) for cls in classes):
@@ -71,6 +73,16 @@ def rule_decorator(
         return fn
 
     return register
+
+
+def _refuse_handler(fn: Callable[..., Any], owner: str) -> None:
+    """A function of `(func, types, args, kwargs)` may fit some overload, and never the right one."""
+    parameters = inspect.signature(fn).parameters.values()
+    if {"args", "kwargs"} <= {p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}:
+        raise DefinitionError(
+            f"A rule of {owner} takes `args` and `kwargs` as two values.\n"
+            "Give it the operator's own arguments, such as `(input, weight, bias=None)`."
+        )
 
 
 def _require_overridable(target: Any, owner: str) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
-from ..rules import RuleTable, arguments_for
+from ..rules import Rule, RuleTable, arguments_for
 from .dense import is_transposed, transposed, value_of
 from .forms import stand_in
 from .shells import (
@@ -72,8 +73,7 @@ def _first_accepting(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
         given = map_tensors(lambda t: value_of(t) if is_lazy(t) else t, given)
 
     for rule in RULES.candidates(plan.op, present):
-        rule_args, rule_kwargs = arguments_for(rule, plan, *given)
-        out = rule.fn(*rule_args, **rule_kwargs)
+        out = run_rule(rule, plan, *arguments_for(rule, plan, *given))
         if out is NotImplemented:
             continue
         if lazy:
@@ -95,6 +95,20 @@ def _as_result(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
         return plan.get(plan.returned[0], args, kwargs)
     if plan.is_view and plan.decompose is None:
         return _as_views(plan, args, kwargs, out)
+    return out
+
+
+def run_rule(rule: Rule, plan: Plan | None, args: Args, kwargs: Kwargs) -> Any:
+    try:
+        out = rule.fn(*args, **kwargs)
+    except RecursionError as error:
+        if not hasattr(error, "__notes__"):
+            error.add_note(f"Does {rule} call its own operator? To decline, return NotImplemented.")
+        raise
+    if out is None and plan is not None and None in plan.returned:
+        raise DispatchError(
+            f"{plan.op} got None from {rule}.\nReturn the result, or NotImplemented to decline."
+        )
     return out
 
 

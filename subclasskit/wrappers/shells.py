@@ -14,6 +14,7 @@ from .. import _torch
 from ..fields import Field
 
 Tensor = torch.Tensor
+_DEFAULT_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 
 
 class Spec:
@@ -63,6 +64,8 @@ class Shell(Tensor):
     _sk_fields: ClassVar[tuple[Field, ...]]
     _sk_on_functions: ClassVar[Callable[..., Any]]
     _sk_run: ClassVar[Callable[..., Any] | None] = None
+    # A draft is what the user's methods run on while the wrapper's shape is not known.
+    _sk_is_draft: ClassVar[bool] = False
     # On a lazy view, the form of the whole value that its fields encode.
     _sk_base: Form | None = None
 
@@ -109,7 +112,7 @@ def inner_of(w: Shell) -> Tensor:
 
 
 def stack_of(t: object) -> Iterator[Shell]:
-    """The transparent wrappers from `t` inwards, then the encoded one under them if there is one."""
+    """The transparent wrappers from `t` inwards, then any encoded one under them."""
     while isinstance(t, Shell):
         yield t
         t = inner_of(t) if t._sk_spec.transparent else None
@@ -144,6 +147,8 @@ def make(spec: Spec, form: Form, values: Mapping[str, Any], base: Form | None = 
     """A wrapper with this metadata and these fields; a lazy view if `base` is given."""
     shape, stride, dtype, device, offset, conj, neg = form
     w = _torch.make_shell(spec.cls, shape, stride, offset, None, dtype, torch.strided, device)
+    # It has no memory. C++ that goes round dispatch to write there is to raise, not crash.
+    _torch.forbid_memory_writes(w)
     # Autograd reads these bits from the wrapper; without them complex gradients are wrong.
     if conj:
         _torch.set_conj(w, True)
@@ -171,6 +176,8 @@ def wrap(spec: Spec, inner: Tensor, statics: Mapping[str, Any]) -> Shell:
 
 
 def _around_subclass(spec: Spec, inner: Tensor) -> Shell:
+    if handles_functions_itself(type(core_of(inner))):
+        see_functions(spec)
     if not isinstance(inner, Shell):
         return make(spec, form_of(inner), {})
     for layer in stack_of(inner):
@@ -185,6 +192,14 @@ def _around_subclass(spec: Spec, inner: Tensor) -> Shell:
         return w
     with _torch.NoDispatch(), _torch.NoSubclassFunctions():
         return _torch.make_alias(spec.cls, inner)
+
+
+def handles_functions_itself(cls: Any) -> bool:
+    """Whether this is another library's class, with a `__torch_function__` of its own."""
+    handler = cls.__torch_function__
+    if handler is _torch.no_torch_function or issubclass(cls, Shell):
+        return False
+    return getattr(handler, "__func__", None) is not _DEFAULT_HANDLER
 
 
 def see_functions(spec: Spec) -> None:

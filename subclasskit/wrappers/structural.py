@@ -70,7 +70,7 @@ def _to_copy(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 def _empty_like(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     """Keeps the encoding for `Module.to_empty`. Any other empty tensor is scratch space."""
     w, device = args[0], kwargs.get("device")
-    if device is None or not (w.is_meta or device.type == "meta"):
+    if device is None or not (w.is_meta or device.type == "meta" or _torch.in_to_empty()):
         return NotImplemented
 
     def blank(field: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -82,11 +82,11 @@ def _empty_like(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _new_zeros(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
-    """`fully_shard` copies each shard into `param.new_zeros(...)`, which must keep the encoding."""
+    """Code that pads or shards a weight copies it into `new_zeros`, which must keep the encoding."""
     w, size = args
     same = (kwargs.get("dtype") or w.dtype, kwargs.get("device") or w.device) == (w.dtype, w.device)
-    # Derivative formulas use it for sums that must stay exact.
-    if not same or len(size) != w.dim() or _torch.in_backward():
+    # Derivative formulas and optimizers use it for sums that must stay exact.
+    if not same or len(size) != w.dim() or _torch.in_backward() or _torch.in_optimizer_step():
         return NotImplemented
     if not hasattr(w._sk_spec.cls, "encode") or not is_writable(w):
         return NotImplemented
@@ -173,7 +173,7 @@ def _is_set_to(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     return all(t is other.__dict__[name] for name, t in tensors_of(w).items())
 
 
-# Their results alias their argument although their schemas do not say so, and `kron` writes to one.
+# Their results alias their argument although their schemas do not say so; `kron` writes to one.
 _UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
 
 _BY_NAME: dict[str, Handler] = {

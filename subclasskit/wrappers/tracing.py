@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import hashlib
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -67,8 +67,7 @@ def flatten(w: Shell) -> tuple[list[str], Any]:
     base, view = w._sk_base, None
     if base is not None:
         form = form_of(w)
-        order = sorted(range(len(base.shape)), key=lambda d: (base.stride[d], base.shape[d] != 1))
-        view = (tuple(order), base.dtype, form.offset, form.conj, form.neg)
+        view = (_order(base), base.dtype, form.offset, form.conj, form.neg)
     return list(tensors_of(w)), (statics, w.dtype, view)
 
 
@@ -85,17 +84,34 @@ def unflatten(
         return make(spec, infer(spec, values)._replace(dtype=dtype), values)
     form = Form(shape, stride, dtype, device_of(spec, values))
     if view is None:
+        # The compiler gives a wrapper inside another its concrete sizes, even if its fields vary.
+        if not _varies(shape) and any(_varies(t.shape) for t in inner.values()):
+            shape = infer(spec, values).shape
+            form = form._replace(shape=shape, stride=_strides(shape, _order(form)))
         return make(spec, form, values)
 
     order, base_dtype, offset, conj, neg = view
     # A graph returns symbolic sizes and strides but no offset, so a view that leaves it fixes one.
     offset = int(offset)
     base_shape = infer(spec, values).shape
-    base_stride, step = [1] * len(order), 1
-    for dim in order:
-        base_stride[dim], step = step, step * torch.sym_max(base_shape[dim], 1)
-    base = Form(base_shape, tuple(base_stride), base_dtype, form.device)
+    base = Form(base_shape, _strides(base_shape, order), base_dtype, form.device)
     return make(spec, form._replace(offset=offset, conj=conj, neg=neg), values, base)
+
+
+def _varies(shape: Sequence[Any]) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in shape)
+
+
+def _order(form: Form) -> tuple[int, ...]:
+    """The dimensions, from the one that moves fastest in memory."""
+    return tuple(sorted(range(len(form.shape)), key=lambda d: (form.stride[d], form.shape[d] != 1)))
+
+
+def _strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [1] * len(order), 1
+    for dim in order:
+        strides[dim], step = step, step * torch.sym_max(shape[dim], 1)
+    return tuple(strides)
 
 
 def alias_stand_in(w: Shell, storage: torch.UntypedStorage) -> None:

@@ -1,4 +1,5 @@
 import dataclasses
+import inspect
 
 import pytest
 import torch
@@ -23,13 +24,16 @@ def decode(self):
         ({"values": Tensor}, {}, r"Bad\.values would hide Tensor's(.|\n)*`bad_values`"),
         ({"a": Tensor, "dtype": str}, {}, r"Bad\.dtype would hide"),
         ({"a": Tensor, "encode": int}, {}, r"Bad\.encode would hide subclasskit's"),
-        ({"label": str}, {}, r"no tensor field \(its fields: label\)(.|\n)*Declare one"),
+        ({"label": str}, {}, r"no tensor field \(its fields: label: str\)(.|\n)*Declare one"),
         ({"a": Tensor, "b": Tensor}, {}, r"several tensor fields \(a, b\)(.|\n)*Define materialize"),
         ({"a": Tensor | None}, {}, r"Bad\.a may be None"),
         ({"a": Tensor, "more": list[Tensor]}, {"materialize": decode}, r"Bad\.more has the type"),
         ({"a": Tensor, "tags": list}, {"tags": []}, "default_factory"),
         ({"a": Tensor}, {"encode": classmethod(decode)}, "has encode but no materialize"),
         ({"a": Tensor}, {"materialize": decode, "encode": decode}, "Make it a classmethod"),
+        ({"a": Tensor}, {"materialise": decode}, r"def materialize\(self\)"),
+        ({"a": Tensor}, {"materialize": property(decode)}, "not a method"),
+        ({"a": Tensor}, {"__dataclass_fields__": {}}, "Remove @dataclass"),
         ({"a": Tensor}, {"__init__": decode}, "__post_init__"),
         ({"a": Tensor}, {"__torch_dispatch__": decode}, "implements"),
     ],
@@ -106,6 +110,7 @@ def test_fields_work_as_in_a_dataclass():
     assert isinstance(w, Affine) and isinstance(w, Tensor) and w.shape == (2, 3)
     assert torch.equal(w[1] + 0, (t + 1) * 3)
     assert w.clone().notes == ("a",)
+    assert list(inspect.signature(Doubled).parameters) == ["codes", "shift", "factor", "notes"]
 
 
 def test_metadata_is_inferred_without_decoding():
@@ -153,7 +158,6 @@ def test_layers_and_materialize_go_through_nesting():
     assert type(sk.materialize(w)) is Tensor
     assert torch.equal(sk.materialize(w), left @ Int8.encode(right).materialize())
     assert sk.materialize(left) is left and sk.layers(left) == []
-    assert sk.is_transparent(Tagged) and not sk.is_transparent(Int8)
 
 
 def test_replacing_a_field_keeps_the_wrapper_true():
@@ -166,3 +170,38 @@ def test_replacing_a_field_keeps_the_wrapper_true():
     assert torch.allclose(q + 0, torch.full((2, 2), 2.0))
     with pytest.raises(sk.SubclassError, match=r"Int8\.scale is a tensor field"):
         q.scale = 2.0
+    with pytest.raises(sk.SubclassError, match=r"no gradient would reach(.|\n)*sk\.expose"):
+        q.scale = torch.nn.Parameter(q.scale)
+
+
+@pytest.mark.parametrize(
+    "materialize",
+    [
+        lambda self: self.a.to(self.dtype),
+        lambda self: self.a + torch.ones(self.shape[-1]),
+        lambda self: self.a.view(self.size()),
+        lambda self: self * 2,
+    ],
+)
+def test_materialize_cannot_read_the_metadata_that_it_defines(materialize):
+    with pytest.raises(sk.SubclassError, match=r"Bad asks for its own \w+ before it has one"):
+        define({"a": Tensor}, materialize=materialize)(torch.ones(4, 1, dtype=torch.float64))
+
+
+def test_fields_that_do_not_fit_together_are_named():
+    with pytest.raises(RuntimeError, match=r"codes of \(2, 2\), scale of \(3,\)"):
+        Int8(torch.ones(2, 2, dtype=torch.int8), torch.ones(3))
+
+
+def test_post_init_may_convert_a_field_and_gradients_still_pass():
+    @sk.tensor
+    class Precise:
+        elem: Tensor
+
+        def __post_init__(self):
+            self.elem = self.elem.double()
+
+    t = torch.ones(2, requires_grad=True)
+    w = Precise(t)
+    w.sum().backward()
+    assert w.dtype == torch.float64 and t.grad.tolist() == [1, 1]

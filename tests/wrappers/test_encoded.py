@@ -68,6 +68,13 @@ def test_meta_and_back():
     assert isinstance(module.weight, Int8) and module.weight.abs().sum() > 0
 
 
+def test_to_empty_and_new_zeros_keep_the_encoding_but_scratch_space_does_not():
+    module = sk.wrap(torch.nn.Linear(4, 3), Int8.encode, "weight").to_empty(device="cpu")
+    w = module.weight.detach()
+    assert type(w) is type(w.new_zeros(2, 4)) is Int8 and not w.new_zeros(2, 4).any()
+    assert {type(torch.empty_like(w, device="cpu")), type(torch.zeros_like(w))} == {torch.Tensor}
+
+
 def test_a_write_passes_the_static_fields_and_rounds():
     w = Grid.encode(torch.zeros(2), step=0.5)
     w += torch.tensor([0.6, 0.1])

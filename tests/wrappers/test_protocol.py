@@ -12,7 +12,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 import subclasskit as sk
 from tests.samples import Flipped, Int8, Tagged
-from tests.wrappers.kinds import assert_same, every_kind, main_kinds
+from tests.wrappers.kinds import assert_same, every_kind
 
 
 def saved_and_loaded(value):
@@ -84,16 +84,14 @@ def test_assigning_data_replaces_the_payload(make):
     assert sk.layers(weight)[0] is layers[0] and weight.requires_grad
 
 
-@main_kinds
-def test_a_plain_tensor_takes_a_wrapper_as_its_data_or_refuses(make):
-    plain, w = torch.zeros(3), make(torch.ones(3))
-    if Flipped in sk.layers(w):
-        with pytest.raises(RuntimeError, match="incompatible tensor type"):
-            plain.data = w
-        assert plain.tolist() == [0, 0, 0]
-    else:
-        plain.data = w
-        assert plain.tolist() == [1, 1, 1]
+def test_a_plain_tensor_can_take_the_memory_of_a_transparent_wrapper():
+    plain = torch.zeros(3)
+    plain.data = Tagged(torch.ones(3))
+    assert plain.tolist() == [1, 1, 1]
+
+
+def test_a_lazy_view_prints_its_values():
+    assert repr(Flipped.encode(torch.arange(3))[1:]) == "view of Flipped(tensor([1, 2]))"
 
 
 @every_kind
@@ -142,12 +140,16 @@ def test_a_dispatch_error_is_not_swallowed_by_an_operator_sign():
     assert not isinstance(caught.value, TypeError)
 
 
-def test_a_type_error_in_user_code_is_not_swallowed_either():
+@pytest.mark.parametrize("early", [False, True])
+def test_a_type_error_in_user_code_is_not_swallowed_either(early):
     @sk.tensor
     class Faulty(Flipped):
         pass
 
-    Faulty.implements(torch.ops.aten.add.Tensor)(lambda a, b: len(None))
-    with pytest.raises(sk.SubclassError, match="has no len") as caught:
-        Faulty.encode(torch.ones(1)) + 1
-    assert isinstance(caught.value.__cause__, TypeError)
+    Faulty.implements(torch.add, torch.eq, differentiable=early)(lambda a, b: len(None))
+    w = Faulty.encode(torch.ones(1))
+    for call in (lambda: w + w, lambda: w == w):
+        with pytest.raises(sk.SubclassError, match="has no len"):
+            call()
+    with pytest.raises(TypeError, match="has no len"):
+        torch.add(w, w)

@@ -191,6 +191,7 @@ def test_a_tie_raises_until_the_pair_has_a_rule(op):
         (lambda cls: cls.implements("mm"), "cannot have a rule for 'mm'"),
         (lambda cls: cls.implements(fresh), "tensors cannot override"),
         (lambda cls: cls.implements(aten.mm)(lambda a: a), r"does not fit(.|\n)*Tensor mat2"),
+        (lambda cls: cls.implements(aten.addmm)(lambda f, t, args, kwargs: f), "own arguments"),
         (lambda cls: sk.implements(aten.mm, torch.Tensor), r"@sk\.tensor"),
     ],
 )
@@ -253,6 +254,37 @@ def test_a_transparent_class_has_rules_too(context):
         result = cls(t, "a") @ cls(t, "b")
     assert result.label == "ab"
     assert_same(result, t @ t)
+
+
+@pytest.mark.parametrize("op", [aten.sin, aten.square])
+def test_a_rule_that_forgets_to_return_or_calls_itself(op):
+    silent, endless = fresh(), fresh()
+    silent.implements(op)(lambda t: None)
+    endless.implements(op)(lambda t: op(t))
+    with pytest.raises(sk.SubclassError, match="got None from the rule of Fresh"):
+        op(silent.encode(torch.ones(1)))
+    with pytest.raises(RecursionError, match="call its own operator"):
+        op(endless.encode(torch.ones(1)))
+
+
+def test_a_rule_added_after_a_call_is_found():
+    parent, _ = with_linear_rule()
+    child = fresh("Child", parent)
+    x, w = torch.ones(1, 2), child.encode(torch.ones(2, 2))
+    assert F.linear(x, w).tolist() == [[2, 2]]
+    child.implements(F.linear)(lambda input, weight: input)
+    assert F.linear(x, w) is x
+
+
+def test_a_mode_sees_the_same_operators_in_every_context():
+    cls, seen = with_linear_rule()
+    x, w, logs = torch.ones(1, 2), cls.encode(torch.ones(2, 2)).requires_grad_(), []
+    observer = sk.observer(lambda op, args, kwargs, out: logs[-1].append(op))
+    for context in CONTEXTS.values():
+        logs.append([])
+        with context(), observer():
+            F.linear(x, w)
+    assert logs == [[aten.t.default, aten.mm.default]] * 3 and len(seen) == 3
 
 
 def test_a_function_rule_that_autograd_could_not_repeat_raises():

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import subclasskit as sk
-from tests.samples import Int8
+from tests.samples import Int8, Tagged
 from tests.wrappers.kinds import assert_same, every_kind, main_kinds
 
 OPTIMIZERS = {
@@ -63,6 +63,17 @@ def test_optimizer_state_is_never_encoded(build, form):
     assert_same(w, plain, rtol=0, atol=0.05)
 
 
+def test_nor_is_the_state_that_another_optimizer_makes_from_the_parameter():
+    class Summing(torch.optim.Optimizer):
+        def step(self):
+            self.state[w]["sum"] = w.new_zeros(w.shape)
+
+    w = nn.Parameter(Int8.encode(torch.randn(4, 8)))
+    optimizer = Summing([w], {})
+    optimizer.step()
+    assert type(optimizer.state[w]["sum"]) is torch.Tensor
+
+
 @main_kinds
 @pytest.mark.parametrize("foreach", [None, True])
 @pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
@@ -74,8 +85,6 @@ def test_clipping(make, foreach, clip):
 
 
 def test_clipping_over_weights_whose_static_fields_differ():
-    from tests.samples import Tagged
-
     ours, plain = models(lambda t: Tagged(t, str(t.shape)))
     for model in (ours, plain):
         sum(sk.materialize(p.square().sum()) for p in model.parameters()).backward()

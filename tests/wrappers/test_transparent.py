@@ -108,7 +108,31 @@ def test_foreach_keeps_each_tensors_own_fields():
     assert [t.item() for t in results] == [2, 2, 2]
 
 
-def test_it_nests_over_another_librarys_wrapper():
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
+def test_the_function_rules_of_another_librarys_tensor_fire_under_it(context):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    @sk.tensor
+    class Outer(Tagged):
+        pass
+
+    @sk.tensor
+    class Inner(Traced):
+        pass
+
+    layer, x = torch.nn.Linear(32, 4), torch.randn(2, 32, requires_grad=True)
+    quantize_(layer, Int8WeightOnlyConfig(version=2))
+    wanted = layer(x)
+    sk.wrap(layer, lambda t: Outer(Inner(t), "x"), "weight")
+    with context():
+        found = layer(x)
+    assert sk.layers(found) == [Outer, Inner] and found.label == "x"
+    assert_same(found, wanted)
+    if found.requires_grad:
+        assert_same(*(torch.autograd.grad(out.sum(), x) for out in (found, wanted)))
+
+
+def test_it_nests_over_another_librarys_dispatch():
     from torch.testing._internal.two_tensor import TwoTensor
 
     a, b = torch.randn(2), torch.randn(2)

@@ -96,9 +96,8 @@ def operators():
         }
         plain, floor, ours, hand = (seconds * 1e6 for seconds in compare(work).values())
         ratio = hand / ours
-        print(
-            f"{name:6}{plain:8.1f}{floor:8.1f}{ours:8.1f}{hand:9.1f}{ratio:7.1f}x {verdict(ratio >= 4)}"
-        )
+        times = f"{plain:8.1f}{floor:8.1f}{ours:8.1f}{hand:9.1f}"
+        print(f"{name:6}{times}{ratio:7.1f}x {verdict(ratio >= 4)}")
 
 
 def linear_rule():

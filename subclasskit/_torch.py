@@ -31,6 +31,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 DispatchKey = torch._C.DispatchKey
+_PRE_DISPATCH = DispatchKey.PreDispatch
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -136,9 +137,10 @@ def lazy_bits_honoured() -> Any:
 
 
 def call_skipping_subclass(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Runs the body of a torch function. From torch 2.12, the calls it makes are still seen."""
+    """Runs the body of a torch function. Where torch can, the calls it makes are still seen."""
     redispatch = getattr(torch.overrides, "redispatch_function", None)
-    if redispatch is not None and inspect.isfunction(function):
+    # A method of `Tensor` would come back for ever, through its call to `super()`.
+    if redispatch and inspect.isfunction(function) and function.__module__ != TENSOR_MODULE:
         return redispatch(function, types, args, kwargs)
     with NoSubclassFunctions():
         return function(*args, **kwargs)
@@ -286,10 +288,15 @@ def is_unobserved(*tensors: torch.Tensor) -> bool:
     )
 
 
-def is_plain_eager() -> bool:
-    """Whether no dispatch mode, autocast, transform, forward-mode level or export is active."""
-    busy = mode_count() or autocast_is_on() or in_transform()
-    return not (busy or is_exporting())
+def is_plain_eager(args: Sequence[Any]) -> bool:
+    """Whether no autograd, dispatch mode, autocast, transform or export would see a call."""
+    return not (
+        (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
+        or mode_count()
+        or autocast_is_on()
+        or in_transform()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+    )
 
 
 def has_values(tensor: torch.Tensor) -> bool:
@@ -330,7 +337,9 @@ def caller_frame(depth: int = 0) -> FrameType:
 
 def _is_inside(module: str, function: str) -> bool:
     frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(f.f_code.co_name == function and f.f_globals.get("__name__") == module for f in frames)
+    return any(
+        f.f_code.co_name == function and f.f_globals.get("__name__") == module for f in frames
+    )
 
 
 def in_optimizer_step() -> bool:
@@ -346,8 +355,10 @@ def would_be_swallowed(caller: FrameType | None) -> bool:
     """Whether the frame that called into torch is evaluating a symbol such as `+` or `==`."""
     if caller is None:
         return False
-    if caller.f_globals.get("__name__") == _torch.TENSOR_MODULE:
+    if caller.f_globals.get("__name__") == TENSOR_MODULE:
         return caller.f_code.co_name.startswith("__") or caller.f_code.co_name == "wrapped"
+    if caller.f_code is call_skipping_subclass.__code__:
+        return caller.f_locals["function"].__name__.startswith("__")
     instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]
     return instruction in ("BINARY_OP", "COMPARE_OP", "UNARY_INVERT")
 

@@ -53,3 +53,15 @@ class LowRank(torch.Tensor):
 
     def materialize(self):
         return self.left @ self.right
+
+
+@sk.tensor
+class Ruled(Flipped):
+    """Has a function-level rule, so every call on it passes through `__torch_function__`."""
+
+
+@Ruled.implements(torch.nn.functional.linear)
+def _(input, weight, bias=None):
+    if not isinstance(weight, Ruled):
+        return NotImplemented
+    return torch.nn.functional.linear(input, weight.materialize(), bias)

@@ -24,7 +24,7 @@ def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -
     """Makes the floating fields of each matching wrapper the parameters that optimizers see.
 
     `fields` holds globs on field paths, such as `"up"` or `"base.scale"`; the other tensor fields
-    become buffers. The wrapper is rebuilt from them at each use, through `torch.nn.utils.parametrize`.
+    become buffers. The wrapper is rebuilt from them at each use, by a parametrization.
     """
     globs = [fields] if isinstance(fields, str) else fields
     if not isinstance(globs, (list, tuple)) or not all(isinstance(g, str) for g in globs):
@@ -88,7 +88,7 @@ class Fields(nn.Module):
             value, path = values[key], prefix + key
             if hasattr(self, key):
                 raise ArgumentError(
-                    f"sk.expose: the field `{key}` of {name} has the name of an nn.Module attribute.\n"
+                    f"sk.expose: the field `{key}` of {name} is also an attribute of nn.Module.\n"
                     "Rename the field."
                 )
             if is_wrapper(value) and chosen.intersection(_floating(value, f"{path}.")):

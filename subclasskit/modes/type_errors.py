@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-from .. import _torch
 from ..errors import DispatchError
 
 

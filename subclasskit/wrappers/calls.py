@@ -4,17 +4,25 @@ from __future__ import annotations
 
 import functools
 import inspect
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from ..operators import Args, Kwargs, Plan, overloads, plan_of
 from ..rules import Rule, arguments_for
 from .ruling import RULES, classes_of
-from .shells import Shell, whole
+from .shells import Shell, is_encoded, whole
 
 Call = tuple[Plan | None, Args, Kwargs]
-Shortcut = tuple[Rule, Plan, Args]
+
+
+class Shortcut(NamedTuple):
+    rule: Rule
+    plan: Plan
+    # Where the call's one wrapper is. It may be a lazy view, which the rule must not get.
+    position: int
+    defaults: Args
+
 
 # Python's operators, with whether the operands are swapped.
 _OPERATORS = {
@@ -59,21 +67,22 @@ def shortcut(function: Any, args: Args) -> Shortcut | None:
 
 
 def _find_shortcut(function: Any, args: Args) -> Shortcut | None:
-    for t in args:
-        if not (t is None or isinstance(t, torch.Tensor)):
-            return None
-        if isinstance(t, Shell) and t._sk_spec.transparent:
-            return None
+    ours = [index for index, t in enumerate(args) if isinstance(t, Shell)]
+    if len(ours) != 1 or not is_encoded(args[ours[0]]):
+        return None
+    if not all(t is None or isinstance(t, torch.Tensor) for t in args):
+        return None
     plan, bound, named = match(function, args, {}) or (None, (), {})
     if plan is None or _CANDIDATES[function][1]:
         return None
-    # A lazy view has the type of a whole wrapper, but the caller takes no shortcut with one.
     classes = classes_of(whole(t) if isinstance(t, Shell) else t for t in args if t is not None)
     rules = [rule for group in RULES.ranked(plan.op, classes) for rule in group]
-    if len(rules) != 1:
+    if len(rules) != 1 or not (plan.decompose or rules[0].differentiable):
         return None
     bound, named = arguments_for(rules[0], plan, bound, named)
-    return None if named or len(bound) < len(args) else (rules[0], plan, bound[len(args) :])
+    if named or len(bound) < len(args):
+        return None
+    return Shortcut(rules[0], plan, ours[0], bound[len(args) :])
 
 
 @functools.cache

@@ -51,6 +51,7 @@ def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
     w: Any = draft(spec, values)
     if spec.transparent and len(values) == len(spec.names):
         w = wrap(spec, values[spec.inner], values)
+        w._sk_is_draft = True
     w.__post_init__()
     for name in spec.names:
         if name not in w.__dict__:
@@ -58,7 +59,7 @@ def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
                 f"{spec.name}.__post_init__ did not set `{name}`, which has init=False.\n"
                 "Set it there, or give it a default."
             )
-    return dict(w.__dict__)
+    return {name: value for name, value in w.__dict__.items() if name != "_sk_is_draft"}
 
 
 def replace_field(w: Shell, name: str, value: Any) -> None:

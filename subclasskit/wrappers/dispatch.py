@@ -18,7 +18,7 @@ from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
 from . import collectives, fallback, ruling, structural, transparent
 from .ruling import has_rule
-from .shells import Shell, Spec, is_traced, stack_of, statics_of, tensors_of
+from .shells import Shell, Spec, inner_of, is_traced, is_wrapper, stack_of, statics_of, tensors_of
 
 Tensor = torch.Tensor
 Route = Callable[[Spec, Plan, Args, Kwargs], Any]
@@ -92,7 +92,12 @@ def _resolve(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 def _count_writes(targets: list[Tensor]) -> None:
     """Autograd counts a write to a wrapper, but a differentiable rule saved the fields."""
     for w in targets:
-        if isinstance(w, Shell) and not is_traced(w):
+        if not isinstance(w, Shell) or is_traced(w):
+            continue
+        # A transparent wrapper has one count with its tensor, unless that is another library's.
+        if not w._sk_spec.transparent or not (
+            type(inner_of(w)) is Tensor or is_wrapper(inner_of(w))
+        ):
             torch.autograd.graph.increment_version(list(tensors_of(w).values()))
 
 

@@ -27,7 +27,7 @@ def _not_yet(wanted: str) -> Any:
         name = self._sk_spec.name
         raise DefinitionError(
             f"{name} asks for its own {wanted} before it has one: that comes from what "
-            f"{name}.materialize returns.\nUse its fields, and keep a size or dtype in a static one."
+            f"{name}.materialize returns.\nUse its fields; a static one can hold a size or dtype."
         )
 
     return refuse

@@ -17,7 +17,16 @@ from .calls import is_replaced_early, match, shortcut
 from .dispatch import reveal
 from .recomputing import unrecorded_write, with_dense_gradient
 from .ruling import LINEAR, RULES, classes_of, has_rule, run_rule
-from .shells import Shell, Spec, core_of, handles_functions_itself, is_encoded, is_lazy, stack_of
+from .shells import (
+    Shell,
+    Spec,
+    core_of,
+    handles_functions_itself,
+    is_encoded,
+    is_lazy,
+    is_wrapper,
+    stack_of,
+)
 from .watching import report
 
 Tensor = torch.Tensor
@@ -25,13 +34,12 @@ _T = torch.ops.aten.t.default
 
 
 def on_function(
-    cls: type[Shell], function: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
+    cls: type[Shell], function: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
 ) -> Any:
     try:
         short = None if kwargs else shortcut(function, args)
-        if short is not None and _is_plain_call(args):
-            rule, plan, defaults = short
-            out = run_rule(rule, plan, (*args, *defaults), {})
+        if short and args[short.position]._sk_base is None and _torch.is_plain_eager(args):
+            out = run_rule(short.rule, short.plan, args + short.defaults, {})
         else:
             out = _routed(function, args, kwargs or {})
         if out is not NotImplemented or (
@@ -44,16 +52,6 @@ def on_function(
         raise
 
 
-def _is_plain_call(args: Args) -> bool:
-    """Whether the operands are whole, and nothing records, casts, watches or traces the call."""
-    recording = torch.is_grad_enabled()
-    with _torch.NoSubclassFunctions():
-        for t in args:
-            if t is not None and ((recording and t.requires_grad) or is_lazy(t)):
-                return False
-    return _torch.is_plain_eager()
-
-
 def _routed(function: Any, args: Args, kwargs: Kwargs) -> Any:
     call = match(function, args, kwargs)
     # An exported graph keeps the operator, so its rule fires when the graph runs.
@@ -61,12 +59,12 @@ def _routed(function: Any, args: Args, kwargs: Kwargs) -> Any:
         out = _by_rule(function, args, kwargs, *call)
         if out is not NotImplemented:
             return out
-    if is_replaced_early(function) and not _writes(function, kwargs):
-        # Another library's class under ours may know the function but not what it is made of.
-        for t in tensors_in(args, kwargs):
-            if isinstance(t, Shell) and handles_functions_itself(type(core_of(t))):
-                if all(map(_can_be_passed, stack_of(t))) and not _torch.in_func_transform():
-                    return _under(t._sk_spec, function, args, kwargs)
+    if not is_replaced_early(function) or _writes(function, kwargs) or _torch.in_func_transform():
+        return NotImplemented
+    # Another library's class under ours may know the function but not what it is made of.
+    for t in filter(is_wrapper, tensors_in(args, kwargs)):
+        if handles_functions_itself(type(core_of(t))) and all(map(_can_be_passed, stack_of(t))):
+            return _under(t._sk_spec, function, args, kwargs)
     return NotImplemented
 
 
@@ -84,6 +82,8 @@ def _by_rule(
 ) -> Any:
     key = function if plan is None else plan.op
     operands = list(tensors_in(args, kwargs))
+    if plan is not None and not plan.decompose and not _has_differentiable_rule(key, operands):
+        return NotImplemented
     cover = _cover(key, operands)
     if key is LINEAR and _is_better_left_to_dispatch(args, operands, cover):
         return NotImplemented
@@ -94,10 +94,9 @@ def _by_rule(
         return _under(cover, function, given, named)
 
     lazy = [t for t in operands if is_lazy(t)]
-    if lazy and (plan is None or plan.written or plan.is_view):
-        # A function may write to any of its arguments, and a write to a dense copy is lost.
-        if plan is not None or _writes(key, kwargs):
-            return NotImplemented
+    # A function may write to any of its arguments, and a write to a dense copy is lost.
+    if lazy and (_writes(key, kwargs) if plan is None else plan.written or plan.is_view):
+        return NotImplemented
     for rule in RULES.candidates(key, classes_of(operands)):
         call = (args, kwargs) if plan is None else arguments_for(rule, plan, args, kwargs)
         if lazy:
@@ -114,6 +113,13 @@ def _by_rule(
                 report(plan, lazy[0])
             return out
     return NotImplemented
+
+
+def _has_differentiable_rule(key: object, operands: Sequence[Tensor]) -> bool:
+    """That another class has one must not move these operands' rules above autograd."""
+    layers = [layer for t in operands for layer in stack_of(t)]
+    rules = [rule for rule in RULES.rules(key) if rule.differentiable]
+    return any(isinstance(layer, rule.classes) for rule in rules for layer in layers)
 
 
 def _refuse_transform(function: Any, key: object, operands: Sequence[Tensor]) -> None:

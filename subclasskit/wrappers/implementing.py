@@ -76,7 +76,7 @@ def rule_decorator(
 
 
 def _refuse_handler(fn: Callable[..., Any], owner: str) -> None:
-    """A function of `(func, types, args, kwargs)` may fit some overload, and never the right one."""
+    """A function of `(func, types, args, kwargs)` may fit an overload, but not the right one."""
     parameters = inspect.signature(fn).parameters.values()
     if {"args", "kwargs"} <= {p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}:
         raise DefinitionError(

@@ -28,7 +28,7 @@ def materialize(t: torch.Tensor) -> torch.Tensor:
 
 
 def layers(t: torch.Tensor) -> list[type]:
-    """The wrapper classes of `t`, outermost first; depth first where several fields are wrappers."""
+    """The wrapper classes of `t`, outermost first; depth first if several fields are wrappers."""
     _require_tensor(t, "sk.layers")
     if not isinstance(t, Shell):
         return []

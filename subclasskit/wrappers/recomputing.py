@@ -26,7 +26,9 @@ def unrecorded_write(function: Any, culprit: object) -> DispatchError:
     )
 
 
-def with_dense_gradient(rule: Rule, plan: Plan | None, call: Any, function: Any, args: Args, kwargs: Kwargs) -> Any:
+def with_dense_gradient(
+    rule: Rule, plan: Plan | None, call: Any, function: Any, args: Args, kwargs: Kwargs
+) -> Any:
     """The rule's value, with the gradient that the function has without the rule."""
     operands = list(tensors_in(args, kwargs))
     versions = [_torch.version_of(t) for t in operands]

@@ -65,7 +65,7 @@ class Shell(Tensor):
     _sk_on_functions: ClassVar[Callable[..., Any]]
     _sk_run: ClassVar[Callable[..., Any] | None] = None
     # A draft is what the user's methods run on while the wrapper's shape is not known.
-    _sk_is_draft: ClassVar[bool] = False
+    _sk_is_draft: bool = False
     # On a lazy view, the form of the whole value that its fields encode.
     _sk_base: Form | None = None
 

@@ -82,7 +82,7 @@ def _empty_like(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _new_zeros(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
-    """Code that pads or shards a weight copies it into `new_zeros`, which must keep the encoding."""
+    """Code that pads or shards a weight copies it into `new_zeros`, so that keeps the encoding."""
     w, size = args
     same = (kwargs.get("dtype") or w.dtype, kwargs.get("device") or w.device) == (w.dtype, w.device)
     # Derivative formulas and optimizers use it for sums that must stay exact.

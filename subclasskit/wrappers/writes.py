@@ -106,7 +106,7 @@ def store(w: Shell, new: Shell) -> None:
         value = new.__dict__[name]
         if value is old:
             continue
-        # A cast of the wrapper changes the precision of a field; any other change is the encoding's.
+        # Casting the wrapper changes the precision of a field; any other change is the encoding's.
         alike = old.dtype == value.dtype or (is_cast(old) and is_cast(value))
         if alike and old.shape == value.shape:
             old.copy_(value)

@@ -1,4 +1,4 @@
-"""The wrappers that most tests run over, all lossless, and a way to compare them with plain torch."""
+"""The lossless wrappers that most tests run over, and a way to compare them with plain torch."""
 
 import pytest
 import torch

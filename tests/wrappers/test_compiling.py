@@ -68,7 +68,9 @@ def test_a_wrapper_input_with_dynamic_shapes(make):
         found, wanted = run(ours), fn(plain)
         assert sk.layers(found) == sk.layers(fn(ours))
         assert_same(found, wanted)
-        assert_same(torch.autograd.grad(found.sum(), ours), torch.autograd.grad(wanted.sum(), plain))
+        assert_same(
+            torch.autograd.grad(found.sum(), ours), torch.autograd.grad(wanted.sum(), plain)
+        )
     assert counter.frame_count == 1
 
 
@@ -113,7 +115,9 @@ def test_views_as_inputs_and_outputs(make):
     plain = torch.randn(3, 4)
     ours = make(plain.clone())
     run = compiled(lambda t: t * 2)
-    assert_same([run(ours[1]), run(ours[2]), run(ours.t())], [plain[1] * 2, plain[2] * 2, plain.t() * 2])
+    assert_same(
+        [run(ours[1]), run(ours[2]), run(ours.t())], [plain[1] * 2, plain[2] * 2, plain.t() * 2]
+    )
     compiled(lambda t: t[1:].t())(ours).zero_()
     assert ours.tolist() == [plain[0].tolist(), [0] * 4, [0] * 4]
 

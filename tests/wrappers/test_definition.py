@@ -25,7 +25,11 @@ def decode(self):
         ({"a": Tensor, "dtype": str}, {}, r"Bad\.dtype would hide"),
         ({"a": Tensor, "encode": int}, {}, r"Bad\.encode would hide subclasskit's"),
         ({"label": str}, {}, r"no tensor field \(its fields: label: str\)(.|\n)*Declare one"),
-        ({"a": Tensor, "b": Tensor}, {}, r"several tensor fields \(a, b\)(.|\n)*Define materialize"),
+        (
+            {"a": Tensor, "b": Tensor},
+            {},
+            r"several tensor fields \(a, b\)(.|\n)*Define materialize",
+        ),
         ({"a": Tensor | None}, {}, r"Bad\.a may be None"),
         ({"a": Tensor, "more": list[Tensor]}, {"materialize": decode}, r"Bad\.more has the type"),
         ({"a": Tensor, "tags": list}, {"tags": []}, "default_factory"),

@@ -56,7 +56,10 @@ def test_a_clone_is_independent():
 def test_a_cast_converts_floating_fields_and_the_value():
     assert Int8.encode(torch.randn(2, 2)).half().scale.dtype == torch.float16
     w = Grid.encode(torch.arange(3.0)).double()
-    assert (w.steps.dtype, w.materialize().dtype, w.exp().dtype) == (torch.int32, *[torch.float64] * 2)
+    assert (w.steps.dtype, w.materialize().dtype, w.exp().dtype) == (
+        torch.int32,
+        *[torch.float64] * 2,
+    )
     assert type(w.long()) is torch.Tensor and w.long().tolist() == [0, 1, 2]
 
 
@@ -117,7 +120,9 @@ WRITES = {
 def test_a_write_with_no_encode_raises(write, cover):
     w = cover(LowRank(torch.randn(3, 2), torch.randn(2, 3)))
     before = sk.materialize(w)
-    with pytest.raises(sk.SubclassError, match=r"LowRank cannot be written to(.|\n)*LowRank\.encode"):
+    with pytest.raises(
+        sk.SubclassError, match=r"LowRank cannot be written to(.|\n)*LowRank\.encode"
+    ):
         write(w)
     assert_same(w, before)
 

@@ -95,7 +95,9 @@ def test_a_lazy_view_prints_its_values():
 
 
 @every_kind
-@pytest.mark.parametrize("move", [lambda m: m.to("cpu"), lambda m: m.double()], ids=["no-op", "cast"])
+@pytest.mark.parametrize(
+    "move", [lambda m: m.to("cpu"), lambda m: m.double()], ids=["no-op", "cast"]
+)
 def test_a_module_move_keeps_attributes_hooks_and_gradients(make, move):
     module = sk.wrap(nn.Linear(2, 2), make)
     weight, calls = module.weight, []

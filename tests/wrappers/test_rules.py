@@ -97,7 +97,12 @@ def test_every_kind_of_target(context, cover, target, call):
         result = call(ours)
     assert_same(result, marked)
     if context is contextlib.nullcontext:
-        assert_same(*(torch.autograd.grad(r.flatten()[0], t) for r, t in [(result, ours), (call(plain), plain)]))
+        assert_same(
+            *(
+                torch.autograd.grad(r.flatten()[0], t)
+                for r, t in [(result, ours), (call(plain), plain)]
+            )
+        )
 
 
 def test_a_custom_operator():
@@ -134,10 +139,17 @@ def test_defaults_are_filled_in():
     ("target", "plain_call", "other_call", "name"),
     [
         (aten.add.Tensor, lambda w: w + w, lambda w: torch.add(w, w, alpha=2), "alpha"),
-        (F.softmax, lambda w: F.softmax(w, 0), lambda w: F.softmax(w, 0, dtype=torch.half), "dtype"),
+        (
+            F.softmax,
+            lambda w: F.softmax(w, 0),
+            lambda w: F.softmax(w, 0, dtype=torch.half),
+            "dtype",
+        ),
     ],
 )
-def test_an_argument_that_a_rule_does_not_take_is_never_ignored(target, plain_call, other_call, name):
+def test_an_argument_that_a_rule_does_not_take_is_never_ignored(
+    target, plain_call, other_call, name
+):
     cls = fresh()
     cls.implements(target)(lambda a, b: torch.zeros(2))
     w = cls.encode(torch.ones(2))
@@ -274,6 +286,15 @@ def test_a_rule_added_after_a_call_is_found():
     assert F.linear(x, w).tolist() == [[2, 2]]
     child.implements(F.linear)(lambda input, weight: input)
     assert F.linear(x, w) is x
+
+
+def test_a_rule_of_one_class_does_not_make_that_of_another_run_twice():
+    (cls, _), other, recording = with_linear_rule(), fresh(), []
+    cls.implements(aten.tan)(lambda t: recording.append(t.requires_grad) or NotImplemented)
+    other.implements(aten.tan, differentiable=True)(lambda t: NotImplemented)
+    cls.encode(torch.ones(1)).tan()
+    cls.encode(torch.ones(1)).requires_grad_().tan()
+    assert recording == [False, True]
 
 
 def test_a_mode_sees_the_same_operators_in_every_context():

@@ -95,7 +95,9 @@ def test_clipping_over_weights_whose_static_fields_differ():
 
 @every_kind
 def test_autocast(make):
-    found, wanted = (train(m, torch.optim.SGD(m.parameters(), 0.01), autocast=True) for m in models(make))
+    found, wanted = (
+        train(m, torch.optim.SGD(m.parameters(), 0.01), autocast=True) for m in models(make)
+    )
     assert wanted[0].dtype == torch.bfloat16
     assert_same(found, wanted)
 

@@ -54,7 +54,9 @@ def test_changing_its_shape_in_place_leaves_the_tensor_alone():
 def test_unequal_static_fields_raise_before_anything_is_written():
     a, b = Tagged(torch.zeros(2), "a"), Tagged(torch.ones(2), "b")
     for call in (lambda: a + b, lambda: a.add_(b), lambda: torch.stack([a, a, b])):
-        with pytest.raises(sk.SubclassError, match=r"Tagged\.label = 'a' with 'b'.\nDefine .*merge"):
+        with pytest.raises(
+            sk.SubclassError, match=r"Tagged\.label = 'a' with 'b'.\nDefine .*merge"
+        ):
             call()
     assert a.tolist() == [0, 0]
 

@@ -110,7 +110,7 @@ def test_a_view_is_lazy_and_materialize_only_gets_the_whole():
     @sk.tensor
     class Watched(Flipped):
         def materialize(self):
-            shapes.append(self.shape)
+            shapes.append(self.backwards.shape)
             return super().materialize()
 
     plain = torch.randn(3, 4)

@@ -1,26 +1,32 @@
-"""What annotations cost: in a training step, on a large model, and in a checkpoint."""
+"""What annotations cost: in a training step, on a DTensor, on a large model and in a file."""
 
 from __future__ import annotations
 
 import copy
 import functools
 import gc
+import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from timing import compare, machine, verdict
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import subclasskit as sk
 
 # "About ten times as long" for ten times the parameters.
 MOST_GROWTH = 13
 MOST_OVERHEAD = 1.5
+MOST_ON_DTENSOR = 1.15
 
 
 @sk.parameter
@@ -107,6 +113,32 @@ def training() -> None:
         )
 
 
+def on_dtensor() -> None:
+    """Tiny tensors on one rank, so that dispatch is all there is to time."""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    mesh, x = init_device_mesh("cpu", (1,)), torch.randn(4, 8)
+
+    def work(layer: nn.Module) -> dict[str, Callable[[], object]]:
+        weight = parallelize_module(layer, mesh, ColwiseParallel()).weight
+        return {
+            "w + w": lambda: weight + weight,
+            "w.t()": weight.t,
+            "forward": lambda: layer(x),
+            "training step": training_step(layer, x, foreach=True),
+        }
+
+    layer = annotated(nn.Linear(8, 8))
+    plain, ours = work(nn.Linear(8, 8)), work(layer)
+    print(f"\n{type(layer.weight).__name__} over DTensor")
+    for name in plain:
+        time, base = compare({"ours": ours[name], "plain": plain[name]}, rounds=41).values()
+        times = f"{time * 1e6:7.1f} us / {base * 1e6:6.1f} us = {time / base:5.2f}x"
+        met = verdict(time / base <= MOST_ON_DTENSOR)
+        print(f"  {name:15} {times}  (at most {MOST_ON_DTENSOR}x: {met})")
+    dist.destroy_process_group()
+
+
 def seconds_to_annotate(parameters: int) -> float:
     model = linears(parameters // 2, 4)
     gc.collect()
@@ -176,4 +208,5 @@ def checkpoints() -> None:
 if __name__ == "__main__":
     print(machine())
     training()
+    on_dtensor()
     checkpoints()

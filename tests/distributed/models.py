@@ -4,6 +4,7 @@ import functools
 
 import torch
 import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -56,6 +57,32 @@ class Grouped(torch.Tensor):
         return cls((groups / scale).round().to(torch.int8), scale, tuple(dense.shape))
 
 
+@sk.tensor
+class Scaled(torch.Tensor):
+    """Its scale is a static field, which no collective carries."""
+
+    codes: torch.Tensor
+    scale: float
+
+    def materialize(self):
+        return self.codes * self.scale
+
+
+@sk.tensor
+class Fixed(torch.Tensor):
+    """Splits by rows, and has no `encode`."""
+
+    codes: torch.Tensor
+    scale: torch.Tensor
+
+    def materialize(self):
+        return self.codes * self.scale
+
+
+def fixed(dense):
+    return Fixed(**sk.fields_of(Int8.encode(dense)))
+
+
 class Net(nn.Module):
     """Its forward records the class and the annotations of the weight that it sees."""
 
@@ -100,6 +127,7 @@ KINDS = {
     "tagged fields": wrapped(lambda t: Int8.encode(Tagged(t)), trained=False),
     "per tensor": wrapped(PerTensor.encode, trained=False),
     "grouped": wrapped(Grouped.encode),
+    "fixed": wrapped(fixed, trained=False),
     "read-only": wrapped(low_rank, trained=False),
     "exposed": lambda model: sk.expose(wrapped(low_rank)(model)),
     "block diagonal": wrapped(block_diagonal),
@@ -115,6 +143,16 @@ def build(kind="plain", seed=0, device=DEVICE, **sizes):
     for name, param in model.named_parameters():
         sk.annotate(param, Role, role=name)
     return sk.preserve(model)
+
+
+def linear(fn, rows, columns, *, trained=False, device=DEVICE):
+    torch.manual_seed(0)
+    layer = nn.Linear(columns, rows, bias=False, device=device).requires_grad_(trained)
+    return sk.wrap(layer, fn)
+
+
+def flatten(model, **options):
+    return sk.FlattenParamsWrapper(model, [list(model.parameters())], **options)
 
 
 @functools.cache
@@ -158,6 +196,37 @@ def train(model, batches=None, optimizer=None, steps=range(STEPS)):
 def alone(model, **options):
     """The oracle: one process that trains on the batches of all ranks."""
     return train(model, range(WORLD), **options)
+
+
+def bytes_gathered(layer):
+    """Shards the layer, and gives the size of the one all-gather in its forward."""
+    gathered = []
+
+    @sk.observer
+    def count(op, args, kwargs, out):
+        if "allgather" in str(op):
+            gathered.append(args[0].nbytes)
+
+    x = torch.randn(2, layer.in_features, device=DEVICE)
+    expected = layer(x)
+    fully_shard(layer, mesh=mesh())
+    with count():
+        assert_equal(layer(x), expected)
+    (size,) = gathered
+    return size
+
+
+def save_on_one(state, path):
+    if dist.get_rank() == 0:
+        dcp.save(state, checkpoint_id=path, no_dist=True)
+    dist.barrier()
+
+
+def load(model, path, **options):
+    state = model.state_dict()
+    dcp.load(state, checkpoint_id=path, **options)
+    model.load_state_dict(state)
+    return model
 
 
 def local(t):

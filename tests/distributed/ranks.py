@@ -11,15 +11,17 @@ import os
 import sys
 import time
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.checkpoint import CheckpointException
 
+ROOT = Path(__file__).parents[2]
 WORLD = 2
 DEVICE = "cuda" if torch.cuda.device_count() >= WORLD and dist.is_nccl_available() else "cpu"
-SECONDS = 240
+SECONDS = 120
 LOOPBACK = {
     name: "lo0" if sys.platform == "darwin" else "lo"
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -43,15 +45,18 @@ class Ranks:
     """Starts the workers on first use, and again if a failure has left the two out of step."""
 
     def __init__(self, folder):
-        self.folder, self.starts, self.workers = folder, 0, []
+        self.folder, self.starts, self.timeouts, self.workers = folder, 0, 0, []
 
     def run(self, *case):
+        if self.timeouts >= 2:
+            pytest.fail("not run: the ranks have hung twice", pytrace=False)
         if not self.workers:
             self._start()
         waiting = {pipe: rank for rank, (_, pipe) in enumerate(self.workers)}
         for pipe in waiting:
             pipe.send(case)
-        deadline, failures = time.monotonic() + SECONDS, []
+        started, failures = time.monotonic(), []
+        deadline = started + SECONDS
         while waiting and (
             ready := multiprocessing.connection.wait(waiting, deadline - time.monotonic())
         ):
@@ -63,7 +68,8 @@ class Ranks:
                     failure = "the process died"
                 if failure:
                     failures.append(f"rank {rank}: {failure}")
-                    deadline = time.monotonic() + 3
+                    deadline = min(deadline, time.monotonic() + 5)
+        self.timeouts += time.monotonic() > started + SECONDS
         failures += [f"rank {rank} did not finish" for rank in waiting.values()]
         if waiting or len(failures) == 1 or not all(p.is_alive() for p, _ in self.workers):
             self.stop()

@@ -8,7 +8,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 
 import subclasskit as sk
 from tests.distributed.models import mesh
-from tests.distributed.ranks import DEVICE, on_two_ranks
+from tests.distributed.ranks import DEVICE, ROOT, SECONDS, on_two_ranks
 
 WHOLE = Replicate()
 
@@ -87,18 +87,14 @@ def test_compiled():
 
 
 HAS_RULE = """
-import sys, torch
-{}
-import subclasskit as sk
-assert ("torch.distributed.tensor" in sys.modules) == {}
+import sys, torch, subclasskit
+assert "torch.distributed.tensor" not in sys.modules
 from torch.distributed.tensor import DTensor
 rules = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
 assert torch.ops.subclasskit.block_diag_addmm.default in rules
 """
 
 
-@pytest.mark.parametrize("first", ["", "import torch.distributed.tensor"])
-def test_the_rule_is_there_whichever_is_imported_first(first):
-    subprocess.run(
-        [sys.executable, "-c", HAS_RULE.format(first, bool(first))], check=True, timeout=240
-    )
+def test_the_rule_is_there_if_dtensor_is_imported_last():
+    # The ranks import it first.
+    subprocess.run([sys.executable, "-c", HAS_RULE], check=True, timeout=SECONDS, cwd=ROOT)

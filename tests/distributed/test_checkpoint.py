@@ -18,8 +18,10 @@ from tests.distributed.models import (
     assert_equal,
     build,
     layers,
+    load,
     loss_of,
     roles,
+    save_on_one,
     sgd,
     shard,
     train,
@@ -28,20 +30,7 @@ from tests.distributed.models import (
 from tests.distributed.ranks import DEVICE, on_two_ranks
 
 UNEVEN = {"hidden": 33, "out": 17}
-EXACT = ["plain", "transparent", "encoded", "frozen", "lossless", "nested", "grouped", "read-only"]
-
-
-def save_on_one(state, path):
-    if dist.get_rank() == 0:
-        dcp.save(state, checkpoint_id=path, no_dist=True)
-    dist.barrier()
-
-
-def load(model, path, **options):
-    state = model.state_dict()
-    dcp.load(state, checkpoint_id=path, **options)
-    model.load_state_dict(state)
-    return model
+EXACT = ["plain", "transparent", "encoded", "frozen", "lossless", "nested", "grouped", "fixed"]
 
 
 def sizes_for(kind):
@@ -52,7 +41,7 @@ def unannotated(kind):
     return KINDS[kind](Net(**sizes_for(kind)).to(DEVICE))
 
 
-@pytest.mark.parametrize("kind", [kind for kind in EXACT if kind != "read-only"])
+@pytest.mark.parametrize("kind", EXACT)
 @on_two_ranks
 def test_saving_on_two_ranks_and_loading_on_one(kind, tmp_path):
     model = train(shard(build(kind, **sizes_for(kind))))
@@ -72,7 +61,7 @@ def unannotated_plain(kind):
 
 
 @pytest.mark.parametrize("device", [DEVICE, "meta"])
-@pytest.mark.parametrize("kind", [*EXACT, "per tensor"])
+@pytest.mark.parametrize("kind", [*EXACT, "read-only", "per tensor"])
 @on_two_ranks
 def test_saving_on_one_rank_and_loading_on_two(kind, device, tmp_path):
     single = build(kind, seed=1, **sizes_for(kind))
@@ -115,14 +104,13 @@ def test_block_diagonal_weights_are_saved_as_their_blocks(tmp_path):
     assert_equal(loaded.up.weight.blocks, model.up.weight.blocks)
 
 
-@pytest.mark.parametrize("kind", ["transparent", "nested"])
+@pytest.mark.parametrize("kind", ["plain", "transparent"])
 @on_two_ranks
 def test_one_process_resumes_an_asynchronous_save_with_its_optimizer(kind, tmp_path):
     model = shard(build(kind, **UNEVEN))
     optimizer = sgd(model.parameters())
     train(model, optimizer=optimizer, steps=[0, 1])
-    saving = dcp.async_save(dict(enumerate_state(model, optimizer)), checkpoint_id=tmp_path)
-    saving.result()
+    dcp.async_save(dict(enumerate_state(model, optimizer)), checkpoint_id=tmp_path).result()
 
     single = build(kind, seed=1, **UNEVEN)
     resumed = sgd(single.parameters())

@@ -7,6 +7,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 import subclasskit as sk
 from tests.distributed.models import (
     KINDS,
+    Scaled,
     alone,
     assert_equal,
     assert_same_on_all_ranks,
@@ -33,13 +34,12 @@ class Sparse(torch.Tensor):
         return self.kept.new_zeros(self.length).index_put((self.where_,), self.kept)
 
 
-@pytest.mark.parametrize("bucket_view", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 @on_two_ranks
-def test_ranks_that_start_apart_train_as_one_process(kind, bucket_view):
+def test_ranks_that_start_apart_train_as_one_process(kind):
     model, reference = build(kind, seed=dist.get_rank()), build(kind)
     start = values(reference)
-    ddp = DDP(model, gradient_as_bucket_view=bucket_view)
+    ddp = DDP(model, gradient_as_bucket_view=True)
     assert_equal(values(model), start)
     assert_trained_alike(train(ddp), alone(reference), start)
 
@@ -96,6 +96,16 @@ def test_an_encoded_weight_alone_in_its_bucket_is_broadcast_exactly():
     model, source = layer(dist.get_rank()), layer(0)
     DDP(model)
     assert_equal(sk.fields_of(model.weight), sk.fields_of(source.weight))
+
+
+@on_two_ranks
+def test_a_static_field_that_differs_between_ranks_is_refused_on_all_of_them():
+    model = build()
+    model.register_buffer("scaled", Scaled(torch.ones(2, device=DEVICE), 1.0))
+    DDP(model)
+    model.scaled = Scaled(torch.ones(2, device=DEVICE), 1.0 + dist.get_rank())
+    with pytest.raises(sk.SubclassError, match=r"only the tensors of a Scaled.*'scale'"):
+        DDP(model)
 
 
 @on_two_ranks

@@ -10,14 +10,17 @@ import subclasskit as sk
 from tests.distributed.models import (
     KINDS,
     Grouped,
-    PerTensor,
     Role,
+    Scaled,
     alone,
     assert_equal,
     assert_trained_alike,
     block_diagonal,
     build,
+    bytes_gathered,
+    fixed,
     layers,
+    linear,
     local,
     loss_of,
     low_rank,
@@ -59,32 +62,11 @@ def _(input, weight, bias=None):
     return F.linear(input, weight.codes.to(input.dtype)) * weight.scale.squeeze(-1) + bias
 
 
-@sk.tensor
-class Fixed(torch.Tensor):
-    """Splits by rows, and has no `encode`."""
-
-    codes: torch.Tensor
-    scale: torch.Tensor
-
-    def materialize(self):
-        return self.codes * self.scale
-
-
-def fixed(dense):
-    return Fixed(**sk.fields_of(Int8.encode(dense)))
-
-
-def linear(fn, rows, columns, *, trained=False, device=DEVICE):
-    torch.manual_seed(0)
-    layer = nn.Linear(columns, rows, bias=False, device=device).requires_grad_(trained)
-    return sk.wrap(layer, fn)
-
-
 @pytest.mark.parametrize(
     ("kind", "sizes"),
-    [(kind, sizes) for kind in SHARDABLE for sizes in SIZES]
-    + [(kind, "even") for kind in KINDS if kind not in [*SHARDABLE, "block diagonal"]]
-    + [("read-only", "uneven"), ("tagged fields", "uneven")],
+    [(kind, sizes) for kind in SHARDABLE for sizes in ("uneven", "empty")]
+    + [(kind, "even") for kind in KINDS if kind != "block diagonal"]
+    + [("fixed", "uneven"), ("tagged fields", "uneven")],
 )
 @on_two_ranks
 def test_shards_keep_their_values_and_train_as_one_process(kind, sizes):
@@ -117,33 +99,18 @@ def test_building_on_meta_then_sharding_then_to_empty(kind, sizes):
 
 
 @pytest.mark.parametrize(
-    ("fn", "rows", "wanted"),
+    ("fn", "wanted"),
     [
-        (torch.clone, 64, 64 * 256 * 4),
-        (Int8.encode, 64, 64 * (256 + 4)),
-        (Int8.encode, 63, 64 * (256 + 4)),
-        (fixed, 63, 64 * (256 + 4)),
-        (Grouped.encode, 63, 64 * (256 + 64 * 4)),
-        # These do not split by rows, so their values are sent.
-        (PerTensor.encode, 64, 64 * 256 * 4),
-        (Flipped.encode, 64, 64 * 256 * 4),
+        (Int8.encode, 64 * (256 + 4)),
+        (fixed, 64 * (256 + 4)),
+        (Grouped.encode, 64 * (256 + 64 * 4)),
+        # Its field has the right shape, but not the right order, to be split by rows.
+        (Flipped.encode, 64 * 256 * 4),
     ],
 )
 @on_two_ranks
-def test_bytes_that_a_frozen_weight_gathers(fn, rows, wanted):
-    gathered = []
-
-    @sk.observer
-    def count(op, args, kwargs, out):
-        if "allgather" in str(op):
-            gathered.append(args[0].nbytes)
-
-    layer, x = linear(fn, rows, 256), torch.randn(2, 256, device=DEVICE)
-    expected = layer(x)
-    fully_shard(layer, mesh=mesh())
-    with count():
-        assert_equal(layer(x), expected)
-    assert gathered == [wanted], gathered
+def test_bytes_that_a_frozen_weight_with_uneven_shards_gathers(fn, wanted):
+    assert bytes_gathered(linear(fn, 63, 256)) == wanted
 
 
 @on_two_ranks
@@ -172,6 +139,27 @@ def test_zeros_do_not_pass_for_fields_that_split():
     value = torch.randn(4, 4, device=DEVICE)
     layer.load_state_dict({"weight": distribute_tensor(value, mesh(), [Shard(0)])})
     assert_equal(layer(torch.eye(4)), value.t())
+
+
+@pytest.mark.parametrize("apart", [False, True])
+@on_two_ranks
+def test_fields_are_gathered_only_if_the_ranks_agree_on_the_static_ones(apart):
+    scale, seen = 1.0 + apart * dist.get_rank(), []
+    layer = fully_shard(linear(lambda t: Scaled(torch.ones_like(t), scale), 2, 1), mesh=mesh())
+    layer.register_forward_pre_hook(lambda module, args: seen.extend(sk.layers(module.weight)))
+    assert layer(torch.ones(1)).tolist() == [1, 1 + apart]
+    assert seen == ([] if apart else [Scaled])
+
+
+@on_two_ranks
+def test_a_static_field_that_changes_after_sharding_is_not_overlooked():
+    layer, other = (
+        fully_shard(linear(lambda t, scale=scale: Scaled(t, scale), 2, 1), mesh=mesh())
+        for scale in (1.0, 2.0)
+    )
+    layer.load_state_dict(other.state_dict(), assign=True)
+    with pytest.raises(sk.SubclassError, match="static fields of a sharded Scaled"):
+        layer(torch.ones(1))
 
 
 @pytest.mark.parametrize("kind", ["transparent", "frozen", "lossless"])

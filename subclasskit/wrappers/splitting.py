@@ -182,21 +182,46 @@ def _try_on_random_values(
 
     The parameter's own value may be missing, or zeros, which hide both.
     """
-    if not hasattr(w, "encode"):
-        return not w.is_meta
-    dim = request.dim
-    shape = _shape_with(w, dim, 2 * size)
-    values = torch.randn(shape, generator=torch.Generator().manual_seed(0), device="cpu")
+    dim, random = request.dim, torch.Generator().manual_seed(0)
     try:
-        probe = _encoded(w, (8 * values).to(request.device, w.dtype))
+        if hasattr(w, "encode"):
+            values = torch.randn(_shape_with(w, dim, 2 * size), generator=random, device="cpu")
+            probe = _encoded(w, (8 * values).to(request.device, w.dtype))
+        else:
+            probe = with_leaves(w, [_varied(t, random).to(request.device) for t in leaves(w)])
         dense = fully_dense(probe)
     except Exception:
         # The class takes only certain values. Gathering dense shards is right whatever it does.
         return False
-    spans = [Span(dim, 0, size), Span(dim, size, size)]
-    if request.trainable or w.is_meta:
+    spans = [Span(dim, 0, size), Span(dim, size, min(size, probe.shape[dim] - size))]
+    first, second = (_sliced(probe, span, dense.narrow(*span)) for span in spans)
+    if hasattr(w, "encode") and (request.trainable or w.is_meta):
         _encoded_again(probe, dense.narrow(*spans[1]), refuse)
-    return all(_sliced(probe, span, dense.narrow(*span)) is not None for span in spans)
+    has_own_reencode = getattr(type(w), "reencode", None) is not default_reencode
+    if second is not None and request.trainable and has_own_reencode:
+        _try_own_reencode(probe, second, spans[1], refuse)
+    return first is not None and second is not None
+
+
+def _varied(leaf: Tensor, random: torch.Generator) -> Tensor:
+    """Random values for a field. Integers may be indices, so real ones are kept."""
+    if leaf.is_floating_point() or leaf.is_complex():
+        return (1 + torch.rand(leaf.shape, generator=random, device="cpu")).to(leaf.dtype)
+    if leaf.is_meta or bool((leaf == leaf.flatten()[:1]).all()):
+        return torch.randint(2, leaf.shape, generator=random, device="cpu").to(leaf.dtype)
+    return leaf
+
+
+def _try_own_reencode(w: Shell, shard: Shell, span: Span, refuse: Callable[..., NoReturn]) -> None:
+    """Refuses unless a write does to a shard what it does to those rows of the whole."""
+    name, dense = w._sk_spec.name, fully_dense(w)
+    try:
+        wanted = fully_dense(encoded_like(w, dense)).narrow(*span)
+        error = _error(encoded_like(shard, dense.narrow(*span).clone()), wanted)
+    except Exception as failure:
+        refuse(f"{name}.reencode failed on a shard ({failure})", failure)
+    if error > _ROUNDING:
+        refuse(f"{name}.reencode changes a shard by {error:.0%} of its norm")
 
 
 def _empty(like: Shell | None, dim: int, refuse: Callable[..., NoReturn]) -> Shell | None:

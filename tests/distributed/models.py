@@ -83,6 +83,20 @@ def fixed(dense):
     return Fixed(**sk.fields_of(Int8.encode(dense)))
 
 
+@sk.tensor
+class Masked(torch.Tensor):
+    """It has no `encode`: a write keeps the mask."""
+
+    entries: torch.Tensor
+    mask: torch.Tensor
+
+    def materialize(self):
+        return self.entries * self.mask
+
+    def reencode(self, dense):
+        return Masked(dense, self.mask)
+
+
 class Net(nn.Module):
     """Its forward records the class and the annotations of the weight that it sees."""
 
@@ -127,6 +141,7 @@ KINDS = {
     "tagged fields": wrapped(lambda t: Int8.encode(Tagged(t)), trained=False),
     "per tensor": wrapped(PerTensor.encode, trained=False),
     "grouped": wrapped(Grouped.encode),
+    "masked": wrapped(lambda t: Masked(t, t > -0.2)),
     "fixed": wrapped(fixed, trained=False),
     "read-only": wrapped(low_rank, trained=False),
     "exposed": lambda model: sk.expose(wrapped(low_rank)(model)),
@@ -170,6 +185,13 @@ def shard(model, over=None, **options):
 def parallelize(model, over=None):
     plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
     return parallelize_module(model, over or mesh(), plan)
+
+
+def compile_forward(model):
+    """FSDP's hooks stay outside. Compiled with them, the whole call would be left eager."""
+    torch.compiler.reset()
+    model.forward = torch.compile(model.forward, backend="aot_eager", fullgraph=True)
+    return model
 
 
 def loss_of(model, step, rank):

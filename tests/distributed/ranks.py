@@ -22,6 +22,11 @@ ROOT = Path(__file__).parents[2]
 WORLD = 2
 DEVICE = "cuda" if torch.cuda.device_count() >= WORLD and dist.is_nccl_available() else "cpu"
 SECONDS = 120
+# Imported once, by the process that the ranks are forked from.
+SLOW_IMPORTS = ["pytest", "torch._dynamo"] + [
+    f"torch.distributed.{name}"
+    for name in ("checkpoint", "fsdp", "tensor.debug", "tensor.parallel")
+]
 LOOPBACK = {
     name: "lo0" if sys.platform == "darwin" else "lo"
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
@@ -78,7 +83,8 @@ class Ranks:
 
     def _start(self):
         self.starts += 1
-        context = multiprocessing.get_context("spawn")
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(SLOW_IMPORTS)
         for rank in range(WORLD):
             ours, theirs = context.Pipe()
             store = self.folder / f"store{self.starts}"

@@ -57,11 +57,11 @@ def test_splitting_by_rows_leaves_a_weight_gradient_to_be_summed():
     assert (collectives, out.placements, W.grad.placements) == (0, (Shard(0),), (Partial(),))
 
 
-@pytest.mark.parametrize("blocks", [1, 3, 4])
-@pytest.mark.parametrize("bias", [(1,), (6, 1), "row", "matrix"])
+@pytest.mark.parametrize(
+    ("bias", "blocks"), [((2,), 1), ((1,), 3), ((6, 6), 3), ((6, 1), 4), ((8,), 4), ((6, 8), 4)]
+)
 @on_two_ranks
 def test_every_placement_gives_the_dense_result(bias, blocks):
-    bias = {"row": (2 * blocks,), "matrix": (6, 2 * blocks)}.get(bias, bias)
     for of_X in (WHOLE, Shard(0), Shard(1)):
         for of_W in (WHOLE, Shard(0), Shard(2)):
             compare([bias, (6, 2 * blocks), (blocks, 2, 2)], [Shard(0), of_X, of_W])

@@ -94,3 +94,12 @@ def test_a_wrapper_that_cannot_be_written_to_is_refused_but_can_be_sent():
 def test_strict_forbids_sending_a_dense_copy():
     with sk.strict(), pytest.raises(sk.SubclassError, match="dense copy of Int8"):
         dist.all_reduce(Int8.encode(of_rank(2, 3)))
+
+
+@on_two_ranks
+def test_scattering_encoded_wrappers_into_a_plain_tensor_raises_rather_than_crashes():
+    # Each rank is alone in a group, so that none waits for the one that raised.
+    group, _ = dist.new_subgroups(1, backend="gloo")
+    pieces = [Int8.encode(torch.ones(2, 3))]
+    with pytest.raises(RuntimeError, match="data pointer"):
+        dist.scatter(torch.empty(2, 3), pieces, group=group, group_src=0)

@@ -13,6 +13,7 @@ from tests.distributed.models import (
     assert_same_on_all_ranks,
     assert_trained_alike,
     build,
+    compile_forward,
     loss_of,
     sgd,
     train,
@@ -62,6 +63,13 @@ def test_accumulating_without_sync_and_finding_unused_parameters(kind):
             optimizer.zero_grad()
     torch.testing.assert_close(values(model), values(reference))
     assert model.spare.grad is None
+
+
+@on_two_ranks
+def test_a_compiled_model():
+    model, reference = build("nested", seed=dist.get_rank()), build("nested")
+    start = values(reference)
+    assert_trained_alike(train(DDP(compile_forward(model))), alone(reference), start)
 
 
 @on_two_ranks

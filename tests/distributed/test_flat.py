@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import subclasskit as sk
@@ -15,6 +16,7 @@ from tests.distributed.models import (
     build,
     flatten,
     loss_of,
+    mesh,
     sgd,
     shard,
     train,
@@ -134,6 +136,15 @@ def test_a_flat_leaf_never_trains_on_gradients_that_were_not_reduced(order):
             called, flat = DDP(model), flatten(model, leaf="flat")
         train(called, optimizer=sgd(flat.flat_parameters()))
     assert_equal(values(model), start)
+
+
+@on_two_ranks
+def test_fully_shard_refuses_the_wrapper_and_takes_the_module_it_gives_back():
+    model, reference = flatten(build()), build()
+    with pytest.raises(sk.SubclassError, match="unflatten"):
+        fully_shard(model, mesh=mesh())
+    start = values(reference)
+    assert_trained_alike(train(shard(flatten(build()).unflatten())), alone(reference), start)
 
 
 @on_two_ranks

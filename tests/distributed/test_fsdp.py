@@ -9,6 +9,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 import subclasskit as sk
 from tests.distributed.models import (
     KINDS,
+    Fixed,
     Grouped,
     Role,
     Scaled,
@@ -18,6 +19,7 @@ from tests.distributed.models import (
     block_diagonal,
     build,
     bytes_gathered,
+    compile_forward,
     fixed,
     layers,
     linear,
@@ -53,6 +55,29 @@ class Lower(torch.Tensor):
 
 
 @sk.tensor
+class KeptLower(torch.Tensor):
+    """As `Lower`, through a `reencode`."""
+
+    entries: torch.Tensor
+
+    def materialize(self):
+        return self.entries.clone()
+
+    def reencode(self, dense):
+        return KeptLower(dense.tril())
+
+
+@sk.tensor
+class Reversed(torch.Tensor):
+    """As `Flipped`, with no `encode` to try it with."""
+
+    backwards: torch.Tensor
+
+    def materialize(self):
+        return self.backwards.flip(0)
+
+
+@sk.tensor
 class Fast(Int8):
     pass
 
@@ -66,7 +91,7 @@ def _(input, weight, bias=None):
     ("kind", "sizes"),
     [(kind, sizes) for kind in SHARDABLE for sizes in ("uneven", "empty")]
     + [(kind, "even") for kind in KINDS if kind != "block diagonal"]
-    + [("fixed", "uneven"), ("tagged fields", "uneven")],
+    + [("fixed", "uneven"), ("masked", "uneven"), ("tagged fields", "uneven")],
 )
 @on_two_ranks
 def test_shards_keep_their_values_and_train_as_one_process(kind, sizes):
@@ -139,6 +164,40 @@ def test_zeros_do_not_pass_for_fields_that_split():
     value = torch.randn(4, 4, device=DEVICE)
     layer.load_state_dict({"weight": distribute_tensor(value, mesh(), [Shard(0)])})
     assert_equal(layer(torch.eye(4)), value.t())
+
+
+@pytest.mark.parametrize("device", [DEVICE, "meta"])
+@on_two_ranks
+def test_placeholders_with_no_encode_are_gathered_as_fields_only_if_those_split(device):
+    def gathered(fn):
+        layer, seen = fully_shard(linear(fn, 5, 4, device=device), mesh=mesh()), []
+        if device == "meta":
+            layer.to_empty(device=DEVICE)
+        layer.register_forward_pre_hook(lambda module, args: seen.extend(sk.layers(module.weight)))
+        layer(torch.ones(4))
+        return seen
+
+    assert gathered(lambda t: fixed(0 * t)) == [Fixed]
+    assert gathered(lambda t: Reversed(0 * t)) == []
+
+
+@on_two_ranks
+def test_compiled_code_takes_the_gathered_wrapper():
+    model, reference = build("nested", hidden=7), build("nested", hidden=7)
+    start = values(reference)
+    fully_shard(compile_forward(model), mesh=mesh(), reshard_after_forward=True)
+    assert_trained_alike(train(model), alone(reference), start)
+
+
+@pytest.mark.parametrize("kind", ["plain", "encoded"])
+@on_two_ranks
+def test_tied_weights_stay_tied(kind):
+    model, reference = build(kind, hidden=4), build(kind, hidden=4)
+    for net in (model, reference):
+        net.down.weight = net.up.weight
+    start = values(reference)
+    assert_trained_alike(train(fully_shard(model, mesh=mesh())), alone(reference), start)
+    assert model.down.weight is model.up.weight
 
 
 @pytest.mark.parametrize("apart", [False, True])
@@ -253,6 +312,10 @@ def lower_zeros(dense):
     return Lower.encode(0 * dense)
 
 
+def kept_lower(dense):
+    return KeptLower(dense.tril())
+
+
 def first_half(dense):
     return Int8.encode(torch.cat([dense, dense]))[: len(dense)]
 
@@ -266,6 +329,7 @@ def first_half(dense):
         (Grouped.encode, False, DEVICE, "would round it again"),
         (lower_zeros, True, DEVICE, "encode changes a shard"),
         (Lower.encode, True, "meta", "encode changes a shard"),
+        (kept_lower, True, DEVICE, "reencode changes a shard"),
         (first_half, False, DEVICE, "is a view of a Int8"),
     ],
 )

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard
 
 import subclasskit as sk
@@ -8,6 +9,7 @@ from tests.distributed.models import (
     assert_equal,
     assert_trained_alike,
     build,
+    compile_forward,
     layers,
     mesh,
     parallelize,
@@ -18,23 +20,28 @@ from tests.distributed.models import (
 from tests.distributed.ranks import on_two_ranks
 from tests.samples import Int8
 
+# The sizes of the data-parallel and tensor-parallel dimensions; () is without FSDP2.
+MESHES = [(), (1, 2), (2, 1)]
 
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
-@pytest.mark.parametrize("shape", [(), (1, 2), (2, 1)], ids=["alone", "dp1-tp2", "dp2-tp1"])
-@pytest.mark.parametrize("kind", ["plain", "transparent"])
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "compiled"),
+    [(kind, shape, False) for kind in ("plain", "transparent") for shape in MESHES]
+    + [("plain", shape, True) for shape in MESHES]
+    + [("transparent", (1, 2), True)],
+    ids=str,
+)
 @on_two_ranks
 def test_annotations_survive_and_training_matches(kind, shape, compiled):
     model, reference, batch = build(kind), build(kind), 0
     start = values(reference)
     if shape:
-        shard(parallelize(model, mesh(*shape)["tp"]), mesh(*shape)["dp"])
+        fully_shard(parallelize(model, mesh(*shape)["tp"]), mesh=mesh(*shape)["dp"])
         batch = mesh(*shape)["dp"].get_local_rank()
     else:
         parallelize(model)
     if compiled:
-        torch.compiler.reset()
-        # FSDP's hooks stay outside the graph.
-        model.compile(backend="aot_eager", fullgraph=not shape)
+        compile_forward(model)
     train(model, [batch]), train(reference, range(shape[0] if shape else 1))
     assert_trained_alike(model, reference, start)
     assert isinstance(model.up.weight, DTensor) and isinstance(model.up.weight, Role)

@@ -23,7 +23,8 @@ from tqdm import tqdm
 import subclasskit as sk
 
 WIDTH, CONTEXT, BATCH, STEPS = 64, 32, 32, 150
-MOST_CHARACTERS = 1_000_000
+# With no limit, a large file or alphabet would make a run of seconds one of minutes.
+MOST_CHARACTERS, MOST_LETTERS, OTHER = 1_000_000, 200, "\N{REPLACEMENT CHARACTER}"
 
 
 @sk.parameter
@@ -136,11 +137,15 @@ def write(model, ids, length=70):
 
 def main(path=None):
     text = "".join(topics.values()) if path is None else read_text(path)
+    common = {letter for letter, _ in Counter(text).most_common(MOST_LETTERS)}
+    cut = "the first " if len(text) == MOST_CHARACTERS else ""
+    print(f"Training on {cut}{len(text):,} characters, {len(set(text)):,} of them distinct.")
+    if len(set(text)) > MOST_LETTERS:
+        print(f"All but the {MOST_LETTERS} commonest are read as {OTHER}.")
+    text = [letter if letter in common else OTHER for letter in text]
     letters = sorted(set(text))
     numbers = {letter: number for number, letter in enumerate(letters)}
     windows = torch.tensor([numbers[letter] for letter in text]).unfold(0, CONTEXT + 1, 1)
-    cut = "the first " if len(text) == MOST_CHARACTERS else ""
-    print(f"Training on {cut}{len(text):,} characters, {len(letters)} of them distinct.")
 
     torch.manual_seed(0)
     batches = windows[torch.randint(len(windows), (STEPS, BATCH))]
@@ -180,4 +185,5 @@ def main(path=None):
 if __name__ == "__main__":
     if len(sys.argv) > 2:
         sys.exit(__doc__.splitlines()[-1])
+    torch.set_num_threads(1)  # on matrices this small, threads mostly wait for each other
     main(*sys.argv[1:])

@@ -380,11 +380,17 @@ def test_quickstart_reads_the_same_text_however_it_is_saved(quickstart, encoding
     assert quickstart.read_text("text") == TEXT
 
 
-@pytest.mark.parametrize("text", [TEXT, "a" * 33], ids=["french", "shortest"])
+@pytest.mark.parametrize(
+    "text",
+    [TEXT, "a" * 33, "".join(map(chr, range(0x4E00, 0x6000)))],
+    ids=["french", "shortest", "chinese"],
+)
 def test_quickstart_trains_on_a_file(quickstart, text, capsys):
     Path("my text").write_text(text, "utf-8")
     quickstart.main("my text")
-    assert row(capsys.readouterr().out, "Training on") == [len(text), len(set(text))]
+    output = capsys.readouterr().out
+    assert row(output, "Training on") == [len(text), len(set(text))]
+    assert ("commonest" in output) == (len(set(text)) > quickstart.MOST_LETTERS)
 
 
 @pytest.mark.parametrize(

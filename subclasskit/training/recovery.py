@@ -21,7 +21,8 @@ def recover_state_dict(target: Any, state: Any) -> None:
     """Puts the tensors of `state` into `target`, in place of its own. No tensor is written to.
 
     A computed tensor, such as `weight - lr * grad`, takes the annotations of the one it replaces.
-    A state whose names, shapes or dtypes differ from the target's raises and changes nothing.
+    A state whose names, shapes or dtypes differ from the target's, or that would untie its
+    parameters, raises and changes nothing.
     """
     writes = list(_writes(checked(target, "recover_state_dict"), state, "target"))
     # Only an optimizer can still refuse, so those go first and are taken back if one does.
@@ -80,6 +81,7 @@ def _module_writes(target: Any, state: Any) -> Iterator[Write]:
         params = {f"params[{i}]": own for i, own in enumerate(target.params)}
         buffers = {f"buffers[{i}]": own for i, own in enumerate(target.buffers)}
     yield from _container_writes(params, state.params, "parameters")
+    _check_ties(params, state.params)
     if state.buffers:  # none were taken under with_buffers=False
         copier = Copier("reference", None, "recover_state_dict")
         for container, key, tensor in _container_writes(buffers, state.buffers, "buffers"):
@@ -101,6 +103,19 @@ def _container_writes(
             yield own, key, tensor
     for position, extra in enumerate(given[len(named) :], len(named)):
         _check_keys({}, extra, f"{{}} (in dict {position} of the {kind})".format)
+
+
+def _check_ties(named: dict[str, Any], given: tuple[Container, ...]) -> None:
+    first: dict[int, tuple[str, torch.Tensor]] = {}
+    for (prefix, own), new in zip(named.items(), given, strict=False):
+        for key, tensor in present(own).items():
+            name = f"{prefix}.{key}" if prefix else key
+            other, replacement = first.setdefault(id(tensor), (name, new[key]))
+            if replacement is not new[key]:
+                raise ArgumentError(
+                    f"recover_state_dict: {other} and {name} are tied in the target but not in "
+                    "the state.\nNothing was changed. Put one tensor in both places of the state."
+                )
 
 
 def _check_optimizer_state(optimizer: Any, state: Any) -> None:

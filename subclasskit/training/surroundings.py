@@ -1,13 +1,14 @@
 """Objects around a model that need its gradients before the step: DDP and GradScaler.
 
-Neither leaves a mark on the model, its parameters or its loss, so each is looked for once among
-the live objects.
+Neither leaves a mark on the model, its parameters or its loss, so each is looked for among the
+live objects.
 """
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import sys
 import weakref
 from collections.abc import Collection, Iterator
 from typing import TypeVar
@@ -26,7 +27,8 @@ T = TypeVar("T")
 
 class Surroundings:
     def __init__(self) -> None:
-        self._scalers: weakref.WeakSet[torch.amp.GradScaler] | None = None
+        self._scalers: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
+        self._census: tuple[int, int] | None = None
         self._ddps: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
         if dist.is_available() and dist.is_initialized():
             self._ddps.update(_alive(DistributedDataParallel))
@@ -52,10 +54,13 @@ class Surroundings:
     def refuse_scaled_loss(self, factors: list[torch.Tensor]) -> None:
         if not factors:
             return
-        if self._scalers is None:
+        # The search is slow, so it is repeated only when a scaler may have been made.
+        if self._census != (_references(torch.amp.GradScaler), len(self._scalers)):
             self._scalers = weakref.WeakSet(_alive(torch.amp.GradScaler))
-        scales = {id(_torch.grad_scaler_factor(scaler)) for scaler in self._scalers}
-        if any(id(factor) in scales for factor in factors):
+            self._census = _references(torch.amp.GradScaler), len(self._scalers)
+        scales = [s for s in map(_torch.grad_scaler_factor, self._scalers) if s is not None]
+        # Several losses are multiplied by a copy of the scale.
+        if any(f is s or f.item() == s.item() != 1 for f in factors for s in scales):
             raise SubclassError(
                 "ModuleOptimizer.backward: the loss was scaled by a GradScaler, which must see "
                 "every gradient before any step.\n"
@@ -97,6 +102,11 @@ def reduced_by(ddp: DistributedDataParallel) -> Iterator[None]:
             "the ranks would diverge.\nCall the DDP module, not the module inside it, and use "
             "loss.backward() for the batches under no_sync()."
         )
+
+
+def _references(cls: type) -> int:
+    """A number that grows with each new instance, since an instance refers to its class."""
+    return sys.getrefcount(cls) + sum(map(_references, cls.__subclasses__()))
 
 
 def _alive(cls: type[T]) -> list[T]:

@@ -448,8 +448,23 @@ def test_a_scaled_loss_raises_before_any_update():
     optimizer, scaler = sk.ModuleOptimizer(model, sgd), torch.amp.GradScaler("cpu")
     with pytest.raises(sk.SubclassError, match="GradScaler"):
         optimizer.backward(scaler.scale(loss_of(model)) / 2)
+    with pytest.raises(sk.SubclassError, match="GradScaler"):
+        optimizer.backward(scaler.scale([loss_of(model), loss_of(model).double()]))
     assert_same_weights(model, twin)
-    optimizer.backward(loss_of(model) * torch.tensor(65536.0))
+    optimizer.backward(loss_of(model) * torch.tensor(1024.0))
+
+
+def test_a_scaler_that_is_made_later_is_found_without_a_search_at_every_step(monkeypatch):
+    model, searches, search = Net(chain), [], gc.get_objects
+    monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or search())
+    optimizer = sk.ModuleOptimizer(model, sgd)
+    for _ in range(3):
+        optimizer.backward(loss_of(model) * torch.tensor(0.5))
+    assert len(searches) == 1
+    for scale in (8.0, 16.0):
+        scaler = torch.amp.GradScaler("cpu", init_scale=scale)
+        with pytest.raises(sk.SubclassError, match="GradScaler"):
+            optimizer.backward(scaler.scale(loss_of(model)))
 
 
 def test_an_older_graph_notices_a_fused_update():

@@ -366,6 +366,15 @@ def test_a_state_that_does_not_fit_changes_nothing(change, message):
     assert all(a is b for a, b in zip(before, [*model.parameters(), *model.buffers()], strict=True))
 
 
+def test_a_state_that_would_untie_the_target_is_refused():
+    model = tied()
+    weight, state = model[0].weight, sk.extract_state_dict(model)
+    each_by_itself = tuple({key: p * 0.9 for key, p in own.items()} for own in state.params)
+    with pytest.raises(sk.SubclassError, match=r"0\.weight and 2\.weight are tied"):
+        sk.recover_state_dict(model, state._replace(params=each_by_itself))
+    assert model[0].weight is model[2].weight is weight
+
+
 def test_an_optimizer_state_that_does_not_fit_changes_nothing(torchopt):
     optimizers = []
     for width in (2, 5):

@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import _torch
 from ..errors import ArgumentError
 from ..wrappers import Wrapper, tensor
+from .kernels import diagonal_blocks
 
 
 @tensor(name="subclasskit.BlockDiagonal")
@@ -84,8 +85,7 @@ def _diagonal_blocks(dense: Tensor, count: int) -> Tensor:
         rows, columns = dense.shape
         m, n = rows // max(count, 1), columns // max(count, 1)
         if count >= 0 and rows == count * m and columns == count * n:
-            blocks = dense.reshape(count, m, count, n).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
-            return blocks.clone(memory_format=torch.contiguous_format)
+            return diagonal_blocks(dense, count, m, n).clone(memory_format=torch.contiguous_format)
     raise ArgumentError(
         f"BlockDiagonal cannot take {count!r} equal blocks from {shape}.\n"
         "Pass a matrix, and a number of blocks that divides both of its sizes."

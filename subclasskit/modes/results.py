@@ -10,8 +10,6 @@ from .. import _torch
 from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, tensors_in
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-
 
 def accepted(mode: object, plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
     """The operator's result, given that `mode` returned `out` for it."""
@@ -45,18 +43,24 @@ def _always_has_result(plan: Plan) -> bool:
 
 
 def _is_copy(out: Any, base: Any) -> bool:
-    if type(base) not in _PLAIN or base.layout != torch.strided:
+    if not _has_memory(base):
         return False
     memory = _torch.storage_identity(base)
-    return any(
-        type(t) in _PLAIN and t.layout == torch.strided and _torch.storage_identity(t) != memory
-        for t in tensors_in((out,), {})
-    )
+    results = filter(_has_memory, tensors_in((out,), {}))
+    return any(_torch.storage_identity(t) != memory for t in results)
+
+
+def _has_memory(t: Any) -> bool:
+    plain = isinstance(t, torch.Tensor) and not _torch.overrides_dispatch(t)
+    return plain and t.layout == torch.strided
 
 
 def _stored(mode: object, plan: Plan, target: Any, result: Any) -> Any:
     """torch hands the caller `target` whatever the mode returns, so the result goes into it."""
     if result is target or not isinstance(result, torch.Tensor):
+        return result
+    # Another library's subclass may itself answer a write with a new object.
+    if _torch.overrides_dispatch(target) and not hasattr(target, "_sk_spec"):
         return result
     if result.shape != target.shape:
         if not plan.has_out or target.numel():

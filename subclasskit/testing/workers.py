@@ -64,18 +64,22 @@ class Worker:
             code = self.close()
             if code < 0:
                 raise Died(f"was killed by {signal.Signals(-code).name}") from None
-            raise Died(f"exited with status {code}") from None
+            raise Died(f"exited with status {code}" if code else "exited") from None
         if isinstance(message, Unavailable):
             raise message
         return message
 
     def close(self) -> int:
         if self.code is None:
-            os.kill(self.pid, signal.SIGKILL)
-            if self.fresh is not None:
-                self.code = self.fresh.wait()
-            else:
-                self.code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            try:
+                os.kill(self.pid, signal.SIGKILL)
+                if self.fresh is not None:
+                    self.code = self.fresh.wait()
+                else:
+                    self.code = os.waitstatus_to_exitcode(os.waitpid(self.pid, 0)[1])
+            except (ProcessLookupError, ChildProcessError):
+                # A caller that ignores SIGCHLD has its children reaped, and their status dropped.
+                self.code = 0
             self.pipe.close()
         return self.code
 

@@ -424,6 +424,21 @@ def test_a_mode_may_compute_a_write_out_of_place():
     assert (x.tolist(), out.tolist()) == ([1, 1], [1, 1, 1, 1])
 
 
+def test_passing_a_write_on_to_a_foreign_subclass_adds_no_operator():
+    seen = []
+
+    class Foreign(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, op, types, args=(), kwargs=None):
+            seen.append(op)
+            return torch.ones(2)
+
+    x = torch.Tensor._make_wrapper_subclass(Foreign, (2,))
+    with unchanged():
+        x.add_(1)
+    assert seen == [aten.add_.Tensor]
+
+
 def test_a_copy_in_place_of_a_view_is_an_error():
     x = torch.zeros(2)
     with rounded(views=True):

@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import threading
 
@@ -24,6 +25,18 @@ def test_a_crash_costs_one_case(fault, detail):
     assert [case.status for case in report["operators"].cases] == ["passed", "crashed", "passed"]
     assert detail in report["operators"].detail
     assert report["views"].status == "passed"
+
+
+@pytest.mark.skipif(
+    threading.current_thread() is not threading.main_thread(), reason="sets a signal handler"
+)
+def test_a_caller_that_ignores_its_children_survives_a_crash():
+    before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        (result,) = sk.check(faulty(aten.exp, segfault), checks=CASES)
+    finally:
+        signal.signal(signal.SIGCHLD, before)
+    assert [case.status for case in result.cases] == ["passed", "crashed", "passed"]
 
 
 def test_a_hang_is_stopped():

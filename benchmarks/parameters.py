@@ -174,21 +174,22 @@ def overhead(title: str, layers: int, width: int, folder: Path, *, int8: bool) -
         "ours": lambda: sk.save(ours, our_file),
         "theirs": lambda: save_file(theirs.state_dict(), their_file),
     }
-    report("save", *compare(save, rounds=15).values(), MOST_OVERHEAD)
+    report("save", *compare(save, rounds=31).values(), MOST_OVERHEAD)
     load = {
         "ours": lambda: sk.load(ours, our_file),
         "theirs": lambda: theirs.load_state_dict(load_file(their_file)),
     }
     report("load", *compare(load, rounds=9).values(), MOST_OVERHEAD)
 
-    # `compare` makes three calls before its rounds.
+    # `compare` makes three calls before its rounds. Loaded models are kept, so that both sides get
+    # fresh memory: whether the allocator recycles it would otherwise decide the result.
     with torch.device("meta"):
-        our_empty = [linears(layers, width) for _ in range(3 + 7)]
-        their_empty = [their_model() for _ in range(3 + 7)]
+        models = [(linears(layers, width), their_model()) for _ in range(3 + 7)]
+    our_next, their_next = map(iter, zip(*models, strict=True))
     load = {
-        "ours": lambda: sk.load(our_empty.pop(), our_file),
+        "ours": lambda: sk.load(next(our_next), our_file),
         # Both sides read every byte; by default safetensors would only map the file.
-        "theirs": lambda: their_empty.pop().load_state_dict(
+        "theirs": lambda: next(their_next).load_state_dict(
             load_file(their_file, backend="pread"), assign=True
         ),
     }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import re
 import sys
@@ -34,7 +35,7 @@ class Field:
     def make_default(self) -> Any:
         return self.default if self.default_factory is MISSING else self.default_factory()
 
-    @property
+    @functools.cached_property
     def is_tensor(self) -> bool:
         """Whether the type is `Tensor`, a subclass of it, or a union of those and None."""
         options = [option for option in _options(self.type) if option not in _NONE]

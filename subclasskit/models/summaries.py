@@ -89,7 +89,8 @@ def summary(model: nn.Module) -> Summary:
     total counts shared memory once. No wrapper is materialized, and a meta model works.
     """
     require_module(model, "sk.summary")
-    rows, held = [], {}
+    rows = []
+    held: dict[str, torch.Tensor] = {}
     for entry in every_tensor(every_slot(every_module(model))):
         tensor, lazy = entry.tensor, nn.parameter.is_lazy(entry.tensor)
         layers: list[type] = []

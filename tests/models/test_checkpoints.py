@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import safetensors
 import torch
 from safetensors.torch import load_file, load_model
 from torch import nn
@@ -394,6 +395,17 @@ def test_a_gained_field_gets_a_default_of_its_own_on_each_parameter(path):
     for fresh in (loaded, applied):
         fresh.weight.notes.append("only here")
         assert (fresh.bias.rank, fresh.bias.notes) == (3, [])
+
+
+def test_a_file_that_is_replaced_while_it_is_opened_is_not_mixed(path, monkeypatch):
+    def save_then_open(*args, **kwargs):
+        sk.save(newer, path)
+        return real(*args, **kwargs)
+
+    real, newer = safetensors.safe_open, sk.annotate(nn.Linear(200, 200), Sharded)
+    sk.save(nn.Linear(200, 200), path)
+    monkeypatch.setattr(safetensors, "safe_open", save_then_open)
+    assert state(sk.load(on("meta", nn.Linear, 200, 200), path)) == state(newer)
 
 
 @DEVICES

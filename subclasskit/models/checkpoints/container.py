@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import io
 import json
+import math
+import mmap
 import os
 from collections.abc import Mapping
 from types import ModuleType
@@ -36,14 +39,16 @@ def _safetensors() -> ModuleType:
 
 
 @functools.cache
-def _is_native(dtype: torch.dtype) -> bool:
-    library = _safetensors()
-    try:
-        spec = library.TensorSpec(dtype=DTYPE_NAMES[dtype], shape=[1], data_ptr=0, data_len=0)
-    except library.SafetensorError:
-        return False
-    # A packed dtype changes the shape on the way, and has no place for a scalar.
-    return spec.shape == [1]
+def _codes() -> dict[torch.dtype, str]:
+    """The dtypes that safetensors stores as they are, with its names for them."""
+    library, found = _safetensors(), {}
+    for dtype, name in DTYPE_NAMES.items():
+        with contextlib.suppress(library.SafetensorError):
+            spec = library.TensorSpec(dtype=name, shape=[1], data_ptr=0, data_len=0)
+            # A packed dtype changes the shape on the way, and has no place for a scalar.
+            if spec.shape == [1]:
+                found[dtype] = spec.dtype
+    return found
 
 
 def unused_key(key: str, taken: Mapping[str, object]) -> str:
@@ -60,7 +65,7 @@ def _join(group: list[str], stored: dict[str, torch.Tensor], keys: Mapping[str, 
     start -= start % max(tensor.itemsize for tensor in members.values())
     size = max(starts[key] + extent(tensor) for key, tensor in members.items()) - start
     for base, tensor in members.items():
-        if tensor.nbytes == size and tensor.is_contiguous() and _is_native(tensor.dtype):
+        if tensor.nbytes == size and tensor.is_contiguous() and tensor.dtype in _codes():
             stored[base] = members.pop(base)
             break
     else:
@@ -86,7 +91,7 @@ def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]
     views, strides = {}, {}
     for group in overlapping(stored):
         views.update(_join(group, stored, tensors))
-    for key in [key for key, tensor in stored.items() if not _is_native(tensor.dtype)]:
+    for key in [key for key, tensor in stored.items() if tensor.dtype not in _codes()]:
         stored[key] = stored[key].detach().contiguous()
         views.update(_join([key], stored, tensors))
 
@@ -127,21 +132,21 @@ class TensorFile:
                         "Load it with safetensors.torch.load_model(model, path)."
                     )
                 self.header = files.parse_header(text, "checkpoint", path)
-                self._mapped: dict[str, torch.Tensor] = file.get_tensors()
-                order = file.offset_keys()
-            status = os.fstat(stream.fileno())
-            # Another process may have saved between the two openings.
-            same_file = os.path.samestat(status, os.stat(path))
+                self._stream, status = stream, os.fstat(stream.fileno())
+                self._mapped: dict[str, torch.Tensor] = {}
+                self._starts: dict[str, int] = {}
+                # Another process may have saved between the two openings.
+                if os.path.samestat(status, os.stat(path)):
+                    with files.parsing(path):
+                        self._map(file, status.st_size)
+                else:
+                    self._mapped = file.get_tensors()
         except (library.SafetensorError, OSError) as error:
             raise ArgumentError(
                 f"{path} is truncated or is not a safetensors file ({error}).\n"
                 "Copy it again, or use torch.load if torch.save wrote it."
             ) from error
-        self.is_slow_to_read = status.st_size > _LARGE * len(order)
-        self._stream, self._starts, end = stream, {}, status.st_size
-        # The library has checked that the tensors fill the end of the file without a gap.
-        for key in reversed(order if same_file else ()):
-            self._starts[key] = end = end - self._mapped[key].nbytes
+        self.is_slow_to_read = status.st_size > _LARGE * len(self._mapped)
         with files.parsing(path):
             self._views = files.expect(self.header["views"], dict, '"views"')
             self._strides = files.expect(self.header["strides"], dict, '"strides"')
@@ -152,6 +157,22 @@ class TensorFile:
             blocks = set(self.header["blocks"])
             named = [key for key in self._bases if key not in blocks]
             self.places = places({key: self.take(key, CPU) for key in [*named, *self._views]})
+
+    def _map(self, file: Any, end: int) -> None:
+        """Gives what `file.get_tensors()` would, at a fraction of its cost for each tensor."""
+        memory = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_COPY)
+        dtypes = {code: dtype for dtype, code in _codes().items()}
+        # The library has checked that the tensors fill the end of the file without a gap.
+        for key in reversed(file.offset_keys()):
+            entry = file.get_slice(key)
+            shape, dtype = entry.get_shape(), dtypes[entry.get_dtype()]
+            count = math.prod(shape)
+            self._starts[key] = end = end - count * dtype.itemsize
+            if count:
+                flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=end)
+                self._mapped[key] = flat if len(shape) == 1 else flat.view(shape)
+            else:
+                self._mapped[key] = torch.empty(shape, dtype=dtype)
 
     def peek(self, key: str) -> torch.Tensor:
         """A tensor to copy from. It changes, or faults, if the file is later overwritten."""
@@ -192,4 +213,4 @@ class TensorFile:
         self._stream.seek(self._starts[key])
         if self._stream.readinto(memory) != mapped.nbytes:
             raise ValueError(f"it was cut short while {key} was being read")
-        return mapped.new_empty(0).set_(storage, 0, mapped.shape)
+        return mapped.new_empty(0).set_(storage, 0, mapped.shape, mapped.stride())

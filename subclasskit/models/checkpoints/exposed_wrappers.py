@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -70,7 +71,7 @@ def repeat(model: nn.Module, file: TensorFile, device: torch.device, undo: Undo)
         elif all(each in slots and slots[each].is_parameter for each in names):
             old = slots[name].get()
             place = device if old.is_meta else old.device
-            wrapper = Reader(lambda key, place=place: file.take(key, place)).payload(node, name)
+            wrapper = Reader(partial(file.take, device=place)).payload(node, name)
             check_shape(name, wrapper, old)
             param = nn.Parameter(wrapper, requires_grad=False)
             for each in names:
@@ -79,8 +80,12 @@ def repeat(model: nn.Module, file: TensorFile, device: torch.device, undo: Undo)
             chosen[tuple(record["parameters"])].add(id(param))
             replaced += [] if old.is_meta else [name]
     for fields, wanted in chosen.items():
-        expose(model, lambda _, param, wanted=wanted: id(param) in wanted, fields=fields)
+        expose(model, partial(_is_among, wanted), fields=fields)
     return replaced
+
+
+def _is_among(ids: set[int], _name: str, param: nn.Parameter) -> bool:
+    return id(param) in ids
 
 
 def _undo_exposing(slot: Slot, undo: Undo) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import json
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from ... import _torch
 from ...errors import ArgumentError
 from ...parameters.combining import parts_of
 from ...parameters.state import (
+    UNSET,
     Annotations,
     annotations_of,
     apply_annotations,
@@ -242,25 +243,26 @@ def _annotate(steps: list[_Step], slots: dict[str, Slot], undo: Undo) -> None:
             )
         return slots[name].get()
 
-    # What a set of annotations made of one plain parameter, it makes of the next.
-    results: dict[int, tuple[type, dict[str, Any]]] = {}
+    # What a set of annotations made of one plain parameter, it makes of the next of that class.
+    results: dict[tuple[int, type], tuple[type, dict[str, Any]]] = {}
     for step in steps:
         name, param, found = step.match.name, step.match.slots[0].get(), step.annotations or {}
-        is_plain = type(param) is nn.Parameter and not step.may_link
-        if is_plain and id(found) in results:
-            cls, values = results[id(found)]
+        case = id(found), type(param)
+        if case in results:
+            cls, values = results[case]
             undo.callback(snapshot(param))
             set_class(param, cls)
             vars(param).update(values)
-            continue
-        if step.may_link:
-            found = links.resolved(found, functools.partial(find, name))
-        annotate_undoably(param, found, name, undo)
-        if is_plain:
+            vars(param).pop(UNSET, None)
+        elif step.may_link:
+            annotate_undoably(param, links.resolved(found, partial(find, name)), name, undo)
+        else:
+            annotate_undoably(param, found, name, undo)
             values = {key: value for fields in found.values() for key, value in fields.items()}
+            parts = parts_of(type(param))
             # A field that the file lacks gets a default of its own on each parameter.
-            if parts_of(type(param)).field_names <= values.keys():
-                results[id(found)] = type(param), values
+            if parts.host is None and parts.field_names <= values.keys():
+                results[case] = type(param), values
 
 
 def _copy(steps: Iterable[_Step], file: TensorFile, undo: Undo | None) -> None:

@@ -62,8 +62,12 @@ def match_entries(
                     f"{other} and {name} are separate in the file, but the model uses one module "
                     "for both.\nGive each a module of its own."
                 )
-        _check_kind(name, record, own[0])
-        is_parameter = isinstance(old, nn.Parameter) or any(slot.is_parameter for slot in own)
+        _check_kind(name, record, own[0], old)
+        is_parameter = (
+            own[0].is_parameter
+            or isinstance(old, nn.Parameter)
+            or any(slot.is_parameter for slot in own)
+        )
         requires_grad = files.expect(record.get("requires_grad", False), bool, '"requires_grad"')
         fresh = id(old) not in claimed
         matches.append(Match(name, record, payload, own, old, fresh, is_parameter, requires_grad))
@@ -106,8 +110,8 @@ def _check_keys(missing: list[str], unexpected: list[str]) -> None:
     raise ArgumentError(f"The names differ: {', and '.join(causes)}.\n{way_out}.")
 
 
-def _check_kind(name: str, record: dict[str, Any], slot: Slot) -> None:
-    old, kinds = slot.get(), ("buffer", "parameter")
+def _check_kind(name: str, record: dict[str, Any], slot: Slot, old: torch.Tensor) -> None:
+    kinds = ("buffer", "parameter")
     if slot.is_parameter == record.get("buffer", False):
         raise ArgumentError(
             f"{name} is a {kinds[slot.is_parameter]} in the model and a "

@@ -927,7 +927,7 @@ raw_grad: Any = torch._C.TensorBase.__dict__["grad"]
 raw_grad_fn: Any = torch._C.TensorBase.__dict__["grad_fn"]
 raw_requires_grad: Any = torch._C.TensorBase.__dict__["requires_grad"]
 
-copy_each = torch._foreach_copy_
+copy_each: Callable[[Any, Any], Any] = torch._foreach_copy_
 map_instances = _pytree.tree_map_only
 
 # Of a module's `__dict__`, which is several times quicker to read than its attributes.
@@ -960,7 +960,7 @@ def accumulation_hooks(tensor: torch.Tensor) -> dict[int, Callable[..., Any]]:
 
 
 @contextlib.contextmanager
-def changing_history(tensors: list[torch.Tensor]) -> Iterator[None]:
+def changing_history(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
     """Keeps hooks and write counts, which torch resets when a tensor gets another `grad_fn`."""
     hooks = [gradient_hooks(tensor) for tensor in tensors]
     with torch.autograd._unsafe_preserve_version_counter(tuple(tensors)):

@@ -72,7 +72,7 @@ class IndirectParameter(nn.Parameter):
         return _run(func, about, args, kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         # Reached from C++ callers, which skip __torch_function__. Autograd has already run.
         with torch.no_grad():
             return _run(func, func.overloadpacket.__name__, args, kwargs or {})

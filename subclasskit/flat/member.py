@@ -33,15 +33,15 @@ class Member(torch.Tensor):
     __reduce_ex__ = IndirectParameter.__reduce_ex__
 
     @property
-    def is_leaf(self) -> bool:
+    def is_leaf(self) -> bool:  # type: ignore[override]
         return True
 
     @property
-    def grad_fn(self) -> None:
+    def grad_fn(self) -> None:  # type: ignore[override]
         return None
 
     @property
-    def grad_dtype(self) -> torch.dtype:
+    def grad_dtype(self) -> torch.dtype:  # type: ignore[override]
         return self.dtype
 
     @property
@@ -99,7 +99,7 @@ class FlatMember(Member, IndirectParameter):
 
     _sk_holds_plain_data = True
     __torch_function__ = nn.Parameter.__torch_function__
-    __torch_dispatch__ = torch.Tensor.__torch_dispatch__
+    __torch_dispatch__ = torch.Tensor.__torch_dispatch__  # type: ignore[assignment]
 
     def __new__(cls, data: Any = None, requires_grad: bool = True, **state: Any) -> Any:
         # Libraries remake a parameter by calling its type; the bucket links the new one.

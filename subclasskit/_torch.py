@@ -1090,9 +1090,7 @@ class ModuleAlias(nn.Module):
     def __getitem__(self, key: Any) -> Any:
         return self._sk_module[key]  # type: ignore[index]
 
-    def state_dict(  # type: ignore[override]
-        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         for hook in self._state_dict_pre_hooks.values():
             hook(self, prefix, keep_vars)
         module = self._sk_module

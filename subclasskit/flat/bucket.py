@@ -17,7 +17,7 @@ from .buffer import FlatParameter, require_like
 from .classes import shared_annotations
 from .gradients import Gatherer, Gradient, Grads
 from .layout import Layout, dense_strides
-from .payloads import dense, obstacle, outermost, payload, pointer_reader
+from .payloads import dense, is_encoded, obstacle, outermost, payload, pointer_reader
 from .planning import require_uniform
 from .slots import START_AGAIN, Slots, successors
 
@@ -120,6 +120,8 @@ class Bucket:
         self._seen: object = self._state()
 
     def _inside(self, tensor: torch.Tensor) -> bool:
+        if is_encoded(tensor):
+            return False
         offset = tensor.data_ptr() - self.flat.data_ptr()
         return tensor.device == self.flat.device and 0 <= offset < self.flat.nbytes
 
@@ -196,13 +198,19 @@ class Bucket:
         members = self.members
         return list(map(self._pointer, members)), list(map(_requires_grad_of, members))
 
+    def _is_as_seen(self) -> bool:
+        try:
+            return self._state() == self._seen
+        except RuntimeError:
+            return False  # A member has no pointer any more, and `successors` will say why.
+
     def in_place(self) -> bool:
         """Whether the model still holds the members under the same names."""
         return self._slots.unchanged()
 
     def repair(self, retie: bool = False) -> None:
         """Links whatever came loose. The model's parameters are right; the buffer follows them."""
-        if self.in_place() and self._state() == self._seen:
+        if self.in_place() and self._is_as_seen():
             return
         members, names = successors(self.model, self.members, self.names, retie)
         require_uniform(members, [tied[0] for tied in names], self.name, START_AGAIN)

@@ -11,8 +11,9 @@ import torch
 
 from .. import _torch
 
-# torch's CPU allocator aligns to this, and vectorized kernels round differently off it.
-ALIGNMENT = 64
+# torch's CPU allocator aligns to 64 bytes, and vectorized kernels round differently off that.
+# This is in elements, enough for the half types, so a cast moves nothing under optimizer state.
+ALIGNMENT = 32
 
 
 class Place(NamedTuple):
@@ -45,7 +46,7 @@ class Layout:
         self._gaps: list[int] = []
         self.numel = 0
         for tensor, steps in zip(tensors, strides, strict=True):
-            gap = -self.numel % (ALIGNMENT // self.dtype.itemsize)
+            gap = -self.numel % ALIGNMENT
             place = Place(tuple(tensor.shape), steps, self.numel + gap)
             order = sorted(range(tensor.dim()), key=lambda dim: -place.strides[dim])
             self.places.append(place)

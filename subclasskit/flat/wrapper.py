@@ -131,9 +131,7 @@ class FlattenParamsWrapper(_torch.ModuleAlias):
         buffers = f"{len(self._sk_buckets)} buffers, leaf={self._sk_leaf!r}"
         return f"{type(self).__name__}({self._sk_module!r}, {buffers})"
 
-    def state_dict(
-        self, destination: Any = None, prefix: str = "", keep_vars: bool = False
-    ) -> Any:
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         """The module's own. Each entry shares its member's memory, and has no more than that."""
         state = super().state_dict(destination, prefix, keep_vars)
         for bucket in self._sk_buckets:

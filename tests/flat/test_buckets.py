@@ -108,7 +108,7 @@ def test_ties_are_stored_once(leaf):
     listed = [p for _, p in model.named_parameters(remove_duplicate=False)]
     wrapper = sk.FlattenParamsWrapper(model, [listed], leaf=leaf)
     assert model[0].weight is model[2].weight
-    assert wrapper.flat_param0.numel() == 32 + 16 + 5
+    assert wrapper.flat_param0.numel() == 32 + 32 + 5
 
 
 @each_leaf

@@ -261,6 +261,16 @@ def test_a_cast_keeps_the_buffer_its_optimizer_and_the_gradients(leaf, through, 
 
 
 @each_leaf
+def test_a_cast_in_the_middle_of_training_keeps_the_momentum(leaf):
+    plain, wrapper = pair(mlp().double(), leaf)
+    for model, params in (plain, plain.parameters()), (wrapper, wrapper.flat_parameters()):
+        optimizer = torch.optim.SGD(params, lr=0.1, momentum=0.9)
+        train(model, optimizer)
+        train(model.float(), optimizer)
+    assert_same(wrapper, plain)
+
+
+@each_leaf
 def test_building_on_meta(leaf):
     with torch.device("meta"):
         wrapper = sk.FlattenParamsWrapper(tied(), leaf=leaf)

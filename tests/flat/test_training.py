@@ -71,7 +71,7 @@ def act(action, model, flats, optimizer, seed):
         case "rebind values":
             members[0].data = members[0].data * 0.9
         case "no-op cast":
-            model.float()
+            model.double()
 
 
 ACTIONS = ["backward", "step"] * 3 + [
@@ -95,10 +95,8 @@ def test_any_order_of_calls(actions, leaf, steps_buffers):
         optimizer = torch.optim.SGD(stepped, lr=0.1, momentum=0.9, weight_decay=0.1)
         for seed, action in enumerate([*actions, "backward", "step"]):
             act(action, model, flats, optimizer, seed)
-    torch.testing.assert_close(
-        grads(wrapper), grads(plain), check_dtype=False, atol=1e-5, rtol=1e-4
-    )
-    torch.testing.assert_close(values(wrapper), values(plain), atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(grads(wrapper), grads(plain))
+    assert_same(wrapper, plain)
 
 
 @each_leaf
@@ -153,7 +151,7 @@ def test_rebinding_the_flat_gradient_reaches_the_members(leaf):
     plain, wrapper = pair(mlp(), leaf)
     for model, flats in (plain, list(plain.parameters())), (wrapper, [wrapper.flat_param0]):
         optimizer = torch.optim.SGD(flats, lr=0.1)
-        for action in "backward", "rebind buffers", "backward", "step":
+        for action in ("backward", "rebind buffers", "backward", "step", "rebind buffers", "step"):
             act(action, model, flats, optimizer, 0)
     assert_same(wrapper, plain)
 

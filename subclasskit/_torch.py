@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import dis
 import functools
 import importlib
@@ -316,9 +317,24 @@ def thread_value(key: str, default: Any) -> Any:
     return torch._C._get_obj_in_tls(key) if torch._C._is_key_in_tls(key) else default
 
 
+@functools.cache
+def _stash_steals_a_reference() -> bool:
+    """torch 2.11 releases a stashed object without having taken a reference to it."""
+    probe, key = object(), "subclasskit.probe"
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(probe))
+    before = sys.getrefcount(probe)
+    torch._C._stash_obj_in_tls(key, probe)
+    steals = sys.getrefcount(probe) == before
+    if remove := getattr(torch._C, "_remove_obj_from_tls", None):
+        remove(key)
+    return steals
+
+
 def set_thread_value(key: str, value: Any) -> None:
     remove = getattr(torch._C, "_remove_obj_from_tls", None)
     if value or remove is None:
+        if _stash_steals_a_reference():
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
         torch._C._stash_obj_in_tls(key, value)
     elif torch._C._is_key_in_tls(key):
         remove(key)

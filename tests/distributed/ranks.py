@@ -3,6 +3,7 @@
 import datetime
 import faulthandler
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing
@@ -114,6 +115,8 @@ def _serve(rank, store, pipe):
         world_size=WORLD,
         timeout=datetime.timedelta(seconds=SECONDS),
     )
+    # Some calls look for a DDP among all live objects, and most of those are torch's modules.
+    gc.freeze()
     while True:
         module, name, arguments = pipe.recv()
         try:

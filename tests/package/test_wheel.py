@@ -101,7 +101,7 @@ def test_it_checks_from_the_command_line(installed, make, status):
 def test_the_sweep_names_the_missing_extra(installed):
     result = installed.python("-m", "subclasskit", "check", "subjects:Tagged", "--opinfo")
     assert result.returncode == 2
-    assert "subclasskit[check]" in result.stderr and "Traceback" not in result.stderr
+    assert "`check` extra" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_saving_names_the_missing_extra(installed):
@@ -109,5 +109,5 @@ def test_saving_names_the_missing_extra(installed):
         "-c", "import torch, subclasskit as sk; sk.save(torch.nn.Linear(2, 2), 'm')"
     )
     assert re.search(r"^subclasskit\.errors\.\w+Error", result.stderr, re.M), result.stderr
-    assert "[safetensors]" in result.stderr
+    assert re.search("pip install .*safetensors", result.stderr)
     assert not (installed.home / "m").exists()

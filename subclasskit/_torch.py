@@ -936,6 +936,12 @@ def opinfo_database() -> list[Any]:
     return op_db
 
 
+def leaves_output_uninitialised(entry: Any) -> bool:
+    # torch 2.11 has no flag for it. These are the entries that 2.13 flags.
+    by_name = "empty" in entry.name.split("_") or entry.name.endswith("_attention_forward")
+    return getattr(entry, "has_nondeterministic_output", by_name)
+
+
 # ----------------------------------------------------------------------------------- flat buffers
 
 # The descriptors under any Python property that a subclass puts over them.

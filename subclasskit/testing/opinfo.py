@@ -148,7 +148,7 @@ class Sweep:
             call = dataclasses.replace(call, function=entry.inplace_variant, target=sample.input)
         elif self.variant == "out":
             call = _with_out(call)
-        if entry.has_nondeterministic_output:
+        if _torch.leaves_output_uninitialised(entry):
             call = dataclasses.replace(call, defined=0)
         elif entry.name in _GROWS_UNINITIALISED:
             call = dataclasses.replace(call, defined=sample.input.numel())

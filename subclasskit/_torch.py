@@ -613,7 +613,8 @@ def node_number(node: Any) -> int:
 def _closed_over_by_pack_hooks(owner: str, name: str) -> list[Any]:
     """The variable `name` of each active saved-tensor hook of the class `owner`, innermost last."""
     autograd = torch._C._autograd
-    hooks, found = [], []
+    hooks = []
+    found: list[Any] = []
     # Only the top of the stack of hooks can be read.
     while top := autograd._top_saved_tensors_default_hooks(True):
         hooks.append(top)

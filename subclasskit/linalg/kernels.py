@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,6 +19,44 @@ _CACHED_ELEMENTS = 1 << 17
 _NARROW = 32
 # With fewer rows than this, packing a block costs BLAS as much as using it.
 _FEWEST_ROWS = 64
+# oneDNN reorders the blocks at each call, and generates code for each new shape. It takes this many
+# rows to repay the first, and this many elements of result to repay the second.
+_CONVOLVED_ROWS = 256
+_CONVOLVED_ELEMENTS = 1 << 19
+
+
+def product(bias: Tensor | None, X: Tensor, W: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`X @ block_diag(*W) + bias`, which has this shape, as a new contiguous tensor."""
+    if math.prod(shape) >= _CONVOLVED_ELEMENTS and _suits_convolution(X):
+        return _convolve(bias, X, W, shape)
+    return addmm(bias, X, W, X.new_empty(shape))
+
+
+def _suits_convolution(X: Tensor) -> bool:
+    dense = X.is_cpu and X.dtype == torch.float32 and X.is_contiguous() and X.numel() > 0
+    mkldnn: Any = torch.backends.mkldnn
+    return (
+        dense
+        and math.prod(X.shape[:-1]) >= _CONVOLVED_ROWS
+        and mkldnn.is_available()
+        and mkldnn.enabled
+        # A setting that lowers the precision of convolutions must not reach a matrix product.
+        and mkldnn.conv.fp32_precision in ("none", "ieee")
+        and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    )
+
+
+def _convolve(bias: Tensor | None, X: Tensor, W: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """The product is a grouped 1x1 convolution of a channels-last image that is one pixel high."""
+    blocks, k, n = W.shape
+    row = bias.contiguous() if bias is not None and bias.shape == (blocks * n,) else None
+    image = X.view(1, 1, -1, blocks * k).permute(0, 3, 1, 2)
+    weight = W.mT.contiguous().view(blocks * n, 1, 1, k).permute(0, 3, 1, 2)
+    # `F.conv2d` would choose a slower kernel on one thread.
+    out = torch.mkldnn_convolution(image, weight, row, (0, 0), (1, 1), (1, 1), blocks)
+    # Autograd forbids writing to a result that is a view.
+    out = out.permute(0, 2, 3, 1).contiguous().view(shape).detach()
+    return out if bias is None or row is not None else out.add_(bias)
 
 
 def addmm(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> Tensor:

@@ -77,6 +77,37 @@ def test_every_kernel(device, rows, blocks, k, n):
         assert_same_gradients(result, dense_addmm(bias, X, W), [bias, X, W])
 
 
+@pytest.mark.parametrize(
+    "blocks, k, n",
+    [(342, 3, 3), (1024, 1, 1), (256, 4, 4), (15, 20, 70), (1, 1, 1024), (64, 5, 16)],
+)
+def test_large_float32_products_are_exact_and_keep_blocks_apart(blocks, k, n):
+    def by_blocks(bias, X, W):
+        return torch.einsum("...bk,bkn->...bn", X.unflatten(-1, (blocks, k)), W).flatten(-2) + bias
+
+    def integers(*shape):
+        return torch.randint(-3, 4, shape).float()
+
+    X, W, grad = integers(2, 257, blocks * k), integers(blocks, k, n), integers(2, 257, blocks * n)
+    X[0, 5, k - 1], X[1, 7, -k], W[blocks // 2, 0, 0] = torch.inf, torch.nan, torch.inf
+    for bias in (integers(blocks * n, 2)[:, 0], integers(257, 1)):
+        inputs = [t.requires_grad_() for t in (bias, X, W)]
+        results = [product(*inputs).mul_(2) for product in (sk.block_diag_addmm, by_blocks)]
+        assert results[0].is_contiguous()
+        outcomes = [(result, *torch.autograd.grad(result, inputs, grad)) for result in results]
+        assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
+
+
+def test_the_precision_of_convolutions_does_not_reach_the_product():
+    conv = torch.backends.mkldnn.conv
+    X, W = torch.randn(512, 1024), torch.eye(64).repeat(16, 1, 1)
+    before, conv.fp32_precision = conv.fp32_precision, "bf16"
+    try:
+        assert torch.equal(sk.block_diag_addmm(None, X, W), X)
+    finally:
+        conv.fp32_precision = before
+
+
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float16, torch.complex64])
 @pytest.mark.parametrize("rows", [3, 3000])
 def test_other_dtypes_are_exact_on_small_integers(dtype, rows):

@@ -181,6 +181,8 @@ def memory():
     for steps in (1000, 10_000):
         for _ in range(steps):
             step()
+        # The interpreter's cache of attribute names fills slowly, up to a fixed size.
+        sys._clear_type_cache()
         readings.append((live_tensors(), sys.getallocatedblocks()))
     tensors, blocks = (after - before for before, after in zip(*readings, strict=True))
     # Anything that leaked once in a hundred steps would show.

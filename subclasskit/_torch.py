@@ -32,7 +32,6 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 
 DispatchKey = torch._C.DispatchKey
-_PRE_DISPATCH = DispatchKey.PreDispatch
 OpOverload = torch._ops.OpOverload
 OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
@@ -102,6 +101,7 @@ make_shell: Callable[..., Any] = torch.Tensor._make_wrapper_subclass
 make_alias: Callable[..., Any] = torch.Tensor._make_subclass
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 NoSubclassFunctions = torch._C.DisableTorchFunctionSubclass
+BelowAutograd = torch._C._AutoDispatchBelowADInplaceOrView
 NoDispatch = torch._C._DisableTorchDispatch
 NoAutocast = torch._C._DisableAutocast
 InferenceMode = torch._C._InferenceMode
@@ -289,14 +289,23 @@ def is_unobserved(*tensors: torch.Tensor) -> bool:
     )
 
 
+# Looked up once, for a function whose every attribute read shows in the time of a small layer.
+_any_requires_grad = torch._C._any_requires_grad
+_transforms_are_active = torch._C._are_functorch_transforms_active
+_is_included = torch._C._dispatch_tls_is_dispatch_key_included
+_forward_ad = torch.autograd.forward_ad
+_PRE_DISPATCH = DispatchKey.PreDispatch
+
+
 def is_plain_eager(args: Sequence[Any]) -> bool:
     """Whether no autograd, dispatch mode, autocast, transform or export would see a call."""
     return not (
-        (torch.is_grad_enabled() and torch._C._any_requires_grad(*args))
+        (_any_requires_grad(*args) and torch.is_grad_enabled())
         or mode_count()
         or autocast_is_on()
-        or in_transform()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
+        or _transforms_are_active()
+        or _forward_ad._current_level >= 0
+        or _is_included(_PRE_DISPATCH)
     )
 
 

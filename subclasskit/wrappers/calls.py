@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, overloads, plan_of
 from ..rules import Rule, arguments_for
-from .ruling import RULES, classes_of
-from .shells import Shell, is_encoded, whole
+from .ruling import RULES
+from .shells import Shell
 
 Call = tuple[Plan | None, Args, Kwargs]
 
@@ -37,13 +38,13 @@ _OPERATORS = {
     }.items()
     for prefix in ("", "r")
 }
+_ANY_TENSOR = torch.empty(0, device="meta")
 _SPELLINGS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
 
 # Operators whose rules must be tried above autograd.
 _EARLY: set[int] = set()
 # For each function seen: the plans that it may stand for, and whether its operands are swapped.
 _CANDIDATES: dict[Any, tuple[tuple[Plan, ...], bool]] = {}
-_SHORTCUTS: dict[tuple[Any, ...], Shortcut | None] = {}
 
 
 def try_early(op: object) -> None:
@@ -53,36 +54,43 @@ def try_early(op: object) -> None:
 def forget_calls() -> None:
     """Drops all that was worked out from the rules."""
     _CANDIDATES.clear()
-    _SHORTCUTS.clear()
+    SHORTCUTS.clear()
 
 
-def shortcut(function: Any, args: Args) -> Shortcut | None:
-    """The only rule for a call whose types decide everything, with the defaults that it needs."""
-    key = (function, *map(type, args))
-    try:
-        return _SHORTCUTS[key]
-    except KeyError:
-        found = _SHORTCUTS[key] = _find_shortcut(function, args)
+class _Shortcuts(dict[tuple[Any, ...], Shortcut | None]):
+    """For a function and the types of its arguments: their only rule, if the types decide that."""
+
+    def __missing__(self, key: tuple[Any, ...]) -> Shortcut | None:
+        found = self[key] = _find_shortcut(*key)
         return found
 
 
-def _find_shortcut(function: Any, args: Args) -> Shortcut | None:
-    ours = [index for index, t in enumerate(args) if isinstance(t, Shell)]
-    if len(ours) != 1 or not is_encoded(args[ours[0]]):
+SHORTCUTS = _Shortcuts()
+
+
+def _find_shortcut(function: Any, *types: type) -> Shortcut | None:
+    ours = [(i, cls._sk_spec) for i, cls in enumerate(types) if issubclass(cls, Shell)]
+    if len(ours) != 1 or not all(issubclass(cls, torch.Tensor | None) for cls in types):
         return None
-    if not all(t is None or isinstance(t, torch.Tensor) for t in args):
-        return None
+    ((position, spec),) = ours
+    args = [None if cls is type(None) else _ANY_TENSOR for cls in types]
     plan, bound, named = match(function, args, {}) or (None, (), {})
-    if plan is None or _CANDIDATES[function][1]:
+    if plan is None or spec.transparent or _CANDIDATES[function][1]:
         return None
-    classes = classes_of(whole(t) if isinstance(t, Shell) else t for t in args if t is not None)
+    if not plan.decompose or plan.is_view or plan.written:
+        return None
+    classes = tuple(spec.cls if i == position else cls for i, cls in enumerate(types))
     rules = [rule for group in RULES.ranked(plan.op, classes) for rule in group]
-    if len(rules) != 1 or not (plan.decompose or rules[0].differentiable):
+    if len(rules) != 1 or rules[0].differentiable:
         return None
-    bound, named = arguments_for(rules[0], plan, bound, named)
+    try:
+        bound, named = arguments_for(rules[0], plan, bound, named)
+    except DispatchError:
+        # The rule does not take one of the arguments, which the long way reports with its value.
+        return None
     if named or len(bound) < len(args):
         return None
-    return Shortcut(rules[0], plan, ours[0], bound[len(args) :])
+    return Shortcut(rules[0], plan, position, bound[len(args) :])
 
 
 @functools.cache

@@ -18,7 +18,18 @@ from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
 from . import collectives, fallback, ruling, structural, transparent
 from .ruling import has_rule
-from .shells import Shell, Spec, inner_of, is_traced, is_wrapper, stack_of, statics_of, tensors_of
+from .shells import (
+    Shell,
+    Spec,
+    core_of,
+    inner_of,
+    is_encoded,
+    is_traced,
+    is_wrapper,
+    stack_of,
+    statics_of,
+    tensors_of,
+)
 
 Tensor = torch.Tensor
 Route = Callable[[Spec, Plan, Args, Kwargs], Any]
@@ -61,6 +72,8 @@ def _route(spec: Spec, op: Any) -> tuple[Route, Plan]:
     direct = spec.transparent and not (ruled or plan.decompose or plan.is_batch)
     direct = direct and not (spec.sees_functions and plan.written)
     route = _ON_METADATA.get(str(op)) or (transparent.run if direct else _resolve)
+    if spec.transparent and plan.is_batch and not plan.returned and not spec.has_rules:
+        route = _update_batch
     route = collectives.route_for(spec, plan, _resolve) or route
     spec.routes[id(op)] = route, plan
     return route, plan
@@ -138,6 +151,29 @@ def _ruled_inside(plan: Plan, wrappers: list[Shell]) -> bool:
     return any(has_rule(layer._sk_spec, plan.op) for w in wrappers for layer in stack_of(w))
 
 
+def _update_batch(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
+    """An optimizer's step, in one pass if its wrappers are all alike and around plain tensors."""
+    first, peeled = None, []
+    for arg in args:
+        if isinstance(arg, (list, tuple)):
+            arg = list(arg)
+            for index, t in enumerate(arg):
+                if isinstance(t, Shell):
+                    state = t.__dict__
+                    first = first or state
+                    if t._sk_spec is not spec or type(state[spec.inner]) is not Tensor:
+                        return _resolve(spec, plan, args, kwargs)
+                    for name in spec.static_names:
+                        if state[name] is not first[name]:
+                            return _resolve(spec, plan, args, kwargs)
+                    arg[index] = state[spec.inner]
+        peeled.append(arg)
+    if spec.cls._sk_run is not None or any(map(is_wrapper, (*args, *kwargs.values()))):
+        return _resolve(spec, plan, args, kwargs)
+    with _torch.lazy_bits_honoured():
+        return plan.call(*peeled, **kwargs)
+
+
 def _batch(plan: Plan, args: Args, kwargs: Kwargs, wrappers: list[Shell]) -> Any:
     """Splits a foreach or fused operator, so that each tensor meets its own rules and fields.
 
@@ -172,8 +208,8 @@ def _same_size(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _can_take_data(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
-    # `plain.data = wrapper` would leave a plain tensor over memory that does not exist.
-    return isinstance(args[0], Shell)
+    # `plain.data = wrapper` asks this, but only below autograd does the question get here.
+    return isinstance(args[0], Shell) or not is_encoded(core_of(args[1]))
 
 
 def _set_storage(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:

@@ -13,7 +13,7 @@ from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, tensors_in
 from ..rules import arguments_for, name_of
 from . import gradients, transparent
-from .calls import is_replaced_early, match, shortcut
+from .calls import SHORTCUTS, is_replaced_early, match
 from .dispatch import reveal
 from .recomputing import unrecorded_write, with_dense_gradient
 from .ruling import LINEAR, RULES, classes_of, has_rule, run_rule
@@ -30,6 +30,7 @@ from .shells import (
 from .watching import report
 
 Tensor = torch.Tensor
+_NO_KWARGS: Kwargs = {}
 _T = torch.ops.aten.t.default
 
 
@@ -37,15 +38,18 @@ def on_function(
     cls: type[Shell], function: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
 ) -> Any:
     try:
-        short = None if kwargs else shortcut(function, args)
+        # A layer that only runs forward takes this path, so it makes no call that can be avoided.
+        short = None if kwargs else SHORTCUTS[function, *map(type, args)]
         if short and args[short.position]._sk_base is None and _torch.is_plain_eager(args):
-            out = run_rule(short.rule, short.plan, args + short.defaults, {})
+            # As inside dispatch, the rule's own operators skip autograd's bookkeeping.
+            with _torch.BelowAutograd():
+                out = run_rule(short.rule, short.plan, args + short.defaults, _NO_KWARGS)
         else:
             out = _routed(function, args, kwargs or {})
-        if out is not NotImplemented or (
-            len(types) > 1 and any(map(handles_functions_itself, types))
-        ):
+        if out is not NotImplemented:
             return out
+        if len(types) > 1 and any(map(handles_functions_itself, types)):
+            return NotImplemented
         return _torch.call_skipping_subclass(function, types, args, kwargs or {})
     except TypeError as error:
         reveal(error, name_of(function), sys._getframe().f_back)

@@ -168,6 +168,17 @@ def overrides_dispatch(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
+def lacks_memory(value: object) -> bool:
+    """Whether this is a wrapper subclass whose own storage holds nothing."""
+    if not isinstance(value, torch.Tensor) or not overrides_dispatch(value) or is_fake(value):
+        return False
+    try:
+        value.untyped_storage().data_ptr()
+    except RuntimeError:
+        return True
+    return False
+
+
 def as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The data of a subclass that holds its own, with none of its overrides run."""
     with NoSubclassFunctions():

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from .. import _torch, registry
+from ..errors import ArgumentError
 from . import copying, foreign, registered, tracing
 from .combining import Parts, is_registered, parts_of
 from .constructing import construct, is_accelerate, new_parameter, split_arguments
@@ -86,6 +87,11 @@ def _keeping_annotations(t: torch.Tensor, name: str, value: Any) -> Any:
     # `swap_tensors` replaces `__class__` and then `__dict__` through setattr.
     if name == "__class__":
         return class_after_swap(t, value)
+    if name == "data" and not _torch.overrides_dispatch(t) and _torch.lacks_memory(value):
+        raise ArgumentError(
+            f"{type(value).__name__} has no memory that a plain parameter could take as its "
+            "`.data`.\nUse sk.wrap(model, fn), which keeps the annotations."
+        )
     if name == "__dict__":
         carry_into(t, value)
     elif UNSET in t.__dict__:

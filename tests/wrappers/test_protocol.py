@@ -90,6 +90,17 @@ def test_a_plain_tensor_can_take_the_memory_of_a_transparent_wrapper():
     assert plain.tolist() == [1, 1, 1]
 
 
+def test_an_annotated_parameter_refuses_data_that_has_no_memory():
+    @sk.parameter
+    class Marked:
+        pass
+
+    param = Marked(torch.zeros(3))
+    with pytest.raises(sk.SubclassError, match=r"Tagged has no memory(.|\n)*sk\.wrap"):
+        param.data = Tagged(Flipped.encode(torch.ones(3)))
+    assert param.tolist() == [0, 0, 0]
+
+
 def test_a_lazy_view_prints_its_values():
     assert repr(Flipped.encode(torch.arange(3))[1:]) == "view of Flipped(tensor([1, 2]))"
 

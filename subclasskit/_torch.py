@@ -106,7 +106,7 @@ NoDispatch = torch._C._DisableTorchDispatch
 NoAutocast = torch._C._DisableAutocast
 InferenceMode = torch._C._InferenceMode
 without_modes = _python_dispatch._disable_current_modes
-share_storage: Callable[[Any, Any], None] = torch._functionalize_unsafe_set  # type: ignore[attr-defined]
+share_storage: Callable[[Any, Any], None] = torch._functionalize_unsafe_set
 forbid_memory_writes = torch._C._set_throw_on_mutable_data_ptr
 set_conj = torch._C._set_conj
 set_neg = torch._C._set_neg
@@ -239,7 +239,7 @@ def storage_identity(t: torch.Tensor) -> int:
 
 def use_count(t: torch.Tensor) -> int:
     """How many references C++ holds to the tensor, the Python object's included."""
-    return torch._C.TensorBase._use_count(t)
+    return torch._C.TensorBase._use_count(t)  # type: ignore[attr-defined]
 
 
 def detach_in_place(tensor: torch.Tensor) -> None:

@@ -135,7 +135,7 @@ def signature_of(rule: Rule) -> Signature:
 
 def operator_rules(
     target: object, fn: Callable[..., Any], classes: tuple[type, ...], **options: Any
-) -> list[tuple[Hashable, Rule]] | None:
+) -> list[tuple[Any, Rule]] | None:
     """The (overload, rule) pairs for `target`, or None if it is not an operator.
 
     A packet stands for those of its overloads that have no `out=` and that `fn` can be called for.

@@ -79,7 +79,7 @@ class Fields(nn.Module):
         super().__init__()
         self._sk_registered = False
         self._sk_class, values, form = take_apart(w)
-        given = {field.name for field in self._sk_class._sk_fields if field.init}
+        given = {field.name for field in w._sk_fields if field.init}
         self._sk_statics = {
             k: v for k, v in values.items() if k in given and not torch.is_tensor(v)
         }

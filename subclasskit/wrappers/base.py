@@ -131,7 +131,7 @@ class Wrapper(Shell):
     def __format__(self, spec: str) -> str:
         return format(fully_dense(self), spec) if self.dim() == 0 and spec else str(self)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         name = type(self).__name__
         with _torch.without_modes(), torch.no_grad():
             if self._sk_base is None or is_traced(self):

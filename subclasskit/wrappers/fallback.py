@@ -78,8 +78,8 @@ def _write(
 
     stand_ins: dict[int, Tensor] = {}
     for w in operands:
-        base, dense = bases.get(_identity(w), (None, None))
-        if dense is None or base is None or form_of(base) != (w._sk_base or form_of(w)):
+        written = bases.get(_identity(w))
+        if written is None or form_of(written[0]) != (w._sk_base or form_of(w)):
             if any(w is target for target in targets):
                 raise DispatchError(
                     f"{plan.op} writes to one {w._sk_spec.name} through aliases that are laid out "
@@ -87,6 +87,7 @@ def _write(
                 )
             stand_ins[id(w)] = value_of(w)
         else:
+            dense = written[1]
             stand_ins[id(w)] = dense if w._sk_base is None else seen_as(dense, form_of(w))
 
     def swap(t: Tensor) -> Tensor:

@@ -136,7 +136,7 @@ def _on_meta(t: Tensor) -> Any:
     return make(spec, form_of(t)._replace(device=_META), values, base)
 
 
-def _key(value: Any) -> Hashable:
+def _key(value: Any) -> Any:
     """All that the form can depend on, or None if that may change without notice."""
     if isinstance(value, Shell):
         parts = [_key(field) for field in values_of(value).values()]

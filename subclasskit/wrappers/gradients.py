@@ -296,5 +296,5 @@ def _encode_gradient(w: Shell, grad: Tensor | None) -> Tensor | None:
     if is_encoded(grad) and not grad.requires_grad and grad.stride() != core.stride():
         grad = restrided(grad, core.stride())
     for layer in reversed(layers):
-        grad = within(grad, layer._sk_spec, statics_of(layer))  # type: ignore[arg-type]
+        grad = within(grad, layer._sk_spec, statics_of(layer))
     return grad

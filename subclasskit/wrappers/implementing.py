@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -48,7 +48,7 @@ def rule_decorator(
         if not callable(fn):
             raise DefinitionError(f"A rule of {owner} is {fn!r}.\nDecorate a function.")
         _refuse_handler(fn, owner)
-        pairs: list[tuple[Hashable, Rule]] = []
+        pairs: list[tuple[Any, Rule]] = []
         early: list[Any] = []
         for target in targets:
             found = operator_rules(target, fn, classes, differentiable=differentiable)

@@ -154,7 +154,7 @@ def expected_tangent(w: Shell) -> Tensor:
     dense = torch.ops.aten.detach.default(fully_dense(w))
     if not hasattr(dense, "__tensor_flatten__"):
         # The caller goes on to look for inner tensors.
-        dense.__tensor_flatten__ = _no_inner_tensors  # type: ignore[attr-defined]
+        dense.__tensor_flatten__ = _no_inner_tensors
     return dense
 
 

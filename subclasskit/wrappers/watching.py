@@ -53,9 +53,10 @@ def fallbacks() -> Iterator[Counter[Any]]:
 def report(plan: Plan, w: Shell) -> None:
     """Tells the watchers that `plan`'s operator is about to use the dense value of `w`."""
     watchers = _watchers()
-    if None in watchers:
+    counters = [seen for seen in watchers if seen is not None]
+    if len(counters) < len(watchers):
         raise DispatchError(_missing_rule(plan, w))
-    for seen in watchers:
+    for seen in counters:
         seen[plan.op] += 1
 
 

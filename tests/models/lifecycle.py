@@ -17,6 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import subclasskit as sk
+import tests.libraries  # noqa: F401  peft imports bitsandbytes
 from tests.parameters.annotations import saved_and_loaded
 
 STEPS = {}

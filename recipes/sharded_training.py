@@ -84,7 +84,7 @@ class Transformer(nn.Module):
         self.head = mark(nn.Linear(WIDTH, VOCABULARY, bias=False), 0, whole_output=True)
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return self.head(self.blocks(self.embedding(tokens) + self.positions))
+        return self.head(self.blocks(self.embedding(tokens) + self.positions)).log_softmax(-1)
 
 
 def style_of(layer: nn.Module) -> ParallelStyle:
@@ -133,7 +133,7 @@ def train(
         tokens = batch_of(step).to(device)
         if dp is not None:
             tokens = tokens.chunk(dp.size())[dp.get_local_rank()]
-        loss = F.cross_entropy(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
+        loss = F.nll_loss(model(tokens[:, :-1]).flatten(0, 1), tokens[:, 1:].flatten())
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -270,10 +270,10 @@ def roles(model):
 
 
 def assert_same_on_all_ranks(tensors):
-    for ours in tensors:
-        every = [torch.empty_like(ours) for _ in range(WORLD)]
-        dist.all_gather(every, ours.contiguous())
-        assert_equal(*every)
+    ours = torch.cat([t.flatten().double() for t in tensors])
+    every = [torch.empty_like(ours) for _ in range(WORLD)]
+    dist.all_gather(every, ours)
+    assert_equal(*every)
 
 
 def assert_equal(got, wanted):

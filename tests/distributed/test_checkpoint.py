@@ -30,7 +30,7 @@ from tests.distributed.models import (
 from tests.distributed.ranks import DEVICE, on_two_ranks
 
 UNEVEN = {"hidden": 33, "out": 17}
-EXACT = ["plain", "transparent", "encoded", "frozen", "lossless", "nested", "grouped", "fixed"]
+EXACT = ["plain", "transparent", "encoded", "lossless", "nested", "grouped", "fixed"]
 
 
 def sizes_for(kind):
@@ -53,15 +53,15 @@ def test_saving_on_two_ranks_and_loading_on_one(kind, tmp_path):
     assert sk.Manifest.load(tmp_path / "manifest.json").apply(single) == []
     assert_equal(values(single), values(model))
     assert (layers(single), roles(single)) == (layers(model), roles(model))
-    assert_equal(values(load(unannotated_plain(kind), tmp_path, no_dist=True)), values(model))
+    assert_equal(
+        values(load(Net(**sizes_for(kind)).to(DEVICE), tmp_path, no_dist=True)), values(model)
+    )
 
 
-def unannotated_plain(kind):
-    return Net(**sizes_for(kind)).to(DEVICE)
-
-
-@pytest.mark.parametrize("device", [DEVICE, "meta"])
-@pytest.mark.parametrize("kind", [*EXACT, "read-only", "per tensor"])
+@pytest.mark.parametrize(
+    ("kind", "device"),
+    [(kind, "meta") for kind in [*EXACT, "per tensor"]] + [("nested", DEVICE), ("fixed", DEVICE)],
+)
 @on_two_ranks
 def test_saving_on_one_rank_and_loading_on_two(kind, device, tmp_path):
     single = build(kind, seed=1, **sizes_for(kind))

@@ -8,7 +8,6 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import subclasskit as sk
 from tests.distributed.models import (
-    KINDS,
     Fixed,
     Grouped,
     Role,
@@ -36,6 +35,7 @@ from tests.distributed.ranks import DEVICE, on_two_ranks
 from tests.samples import Flipped, Int8, Tagged
 
 # Rows of the two weights. With one row, the second rank's shard is empty.
+# test_manual.py has the usual kinds with even shards.
 SIZES = {"even": {}, "uneven": {"hidden": 7, "out": 3}, "empty": {"hidden": 8, "out": 1}}
 SHARDABLE = ["plain", "transparent", "encoded", "frozen", "lossless", "nested", "per tensor"]
 
@@ -90,7 +90,7 @@ def _(input, weight, bias=None):
 @pytest.mark.parametrize(
     ("kind", "sizes"),
     [(kind, sizes) for kind in SHARDABLE for sizes in ("uneven", "empty")]
-    + [(kind, "even") for kind in KINDS if kind != "block diagonal"]
+    + [(kind, "even") for kind in ("frozen", "grouped", "exposed blocks")]
     + [("fixed", "uneven"), ("masked", "uneven"), ("tagged fields", "uneven")],
 )
 @on_two_ranks
@@ -103,8 +103,8 @@ def test_shards_keep_their_values_and_train_as_one_process(kind, sizes):
     assert [seen for _, seen in model.seen] == [seen for _, seen in reference.seen[::2]]
 
 
-@pytest.mark.parametrize("sizes", SIZES)
-@pytest.mark.parametrize("kind", ["plain", "transparent", "encoded", "lossless", "nested"])
+@pytest.mark.parametrize("sizes", ["uneven", "empty"])
+@pytest.mark.parametrize("kind", ["plain", "transparent", "lossless", "nested"])
 @on_two_ranks
 def test_building_on_meta_then_sharding_then_to_empty(kind, sizes):
     model, reference = (

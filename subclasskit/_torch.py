@@ -15,7 +15,7 @@ import traceback
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -138,13 +138,35 @@ def lazy_bits_honoured() -> Any:
 
 
 def call_skipping_subclass(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-    """Runs the body of a torch function. Where torch can, the calls it makes are still seen."""
-    redispatch = getattr(torch.overrides, "redispatch_function", None)
+    """Runs the body of a torch function. The calls that a Python body makes are still seen."""
     # A method of `Tensor` would come back for ever, through its call to `super()`.
-    if redispatch and inspect.isfunction(function) and function.__module__ != TENSOR_MODULE:
-        return redispatch(function, types, args, kwargs)
+    if inspect.isfunction(function) and function.__module__ != TENSOR_MODULE:
+        if redispatch := getattr(torch.overrides, "redispatch_function", None):
+            return redispatch(function, types, args, kwargs)
+        if body := _without_its_override_check(function):
+            return body(*args, **kwargs)
     with NoSubclassFunctions():
         return function(*args, **kwargs)
+
+
+_NO_OVERRIDES = {
+    f"has_torch_function{kind}": lambda *operands: False for kind in ("", "_unary", "_variadic")
+}
+
+
+def _without_its_override_check(function: Any) -> Callable[..., Any] | None:
+    """For torch 2.11, which cannot redispatch: a copy that finds no override among its operands.
+
+    None if the function asks in some other way, so that a copy would come back for ever.
+    """
+    code, scope = function.__code__, function.__globals__
+    if not any(name in code.co_names and name in scope for name in _NO_OVERRIDES):
+        return None
+    body = FunctionType(
+        code, scope | _NO_OVERRIDES, None, function.__defaults__, function.__closure__
+    )
+    body.__kwdefaults__ = function.__kwdefaults__
+    return body
 
 
 def shell_of(t: torch.Tensor, cls: type) -> torch.Tensor:

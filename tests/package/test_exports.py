@@ -1,9 +1,13 @@
 """What `import subclasskit` gives, and what it loads."""
 
+import gc
+import importlib
 import inspect
 import pkgutil
 import subprocess
 import sys
+
+import pytest
 
 import subclasskit as sk
 
@@ -43,3 +47,13 @@ def test_importing_loads_neither_dynamo_nor_dtensor_nor_an_extra():
     assert {"torch._dynamo", "torch.distributed.tensor"} & (before | added) == set()
     required = {"subclasskit", "torch", "typing_extensions", *sys.stdlib_module_names}
     assert {name.split(".")[0] for name in added} - required == set()
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_importing_leaves_the_collector_as_it_was(enabled):
+    (gc.enable if enabled else gc.disable)()
+    try:
+        importlib.reload(sk)
+        assert gc.isenabled() == enabled
+    finally:
+        gc.enable()

@@ -42,6 +42,7 @@ EIGHT_BITS = 0.01
 SUBJECTS = {
     "`Tagged`": (Tagged, 0),
     "`Flipped`": (Flipped.encode, 0),
+    "`Tagged(Flipped)`": (lambda dense: Tagged(Flipped.encode(dense)), 0),
     "`Int8`": (Int8.encode, EIGHT_BITS),
     "`Tagged(Int8)`": (lambda dense: Tagged(Int8.encode(dense)), EIGHT_BITS),
     "`LowRank` (read-only)": (low_rank, 0),

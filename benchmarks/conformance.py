@@ -20,8 +20,8 @@ from tests.samples import Flipped, Int8, LowRank, Tagged
 
 
 def low_rank(dense):
-    if dense.dim() != 2:
-        raise ValueError("matrices only")
+    if dense.dim() != 2 or dense.dtype == torch.bool:
+        raise ValueError("matrices of numbers only")
     return LowRank(dense, torch.eye(dense.shape[1], dtype=dense.dtype))
 
 

@@ -16,7 +16,18 @@ from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors
 from .dense import lazy_view, meta_view, view_from_meta
 from .forms import stand_in
-from .shells import Form, Shell, become, form_of, is_encoded, make, tensors_of, values_of, whole
+from .shells import (
+    Form,
+    Shell,
+    become,
+    form_of,
+    is_empty,
+    is_encoded,
+    make,
+    tensors_of,
+    values_of,
+    whole,
+)
 from .writes import assign, encoded_like, is_cast, is_writable, misfit, store
 
 Tensor = torch.Tensor
@@ -91,6 +102,8 @@ def _new_zeros(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     if not hasattr(w._sk_spec.cls, "encode") or not is_writable(w):
         return NotImplemented
     zeros = torch.zeros(size, dtype=w.dtype, device=w.device)
+    if is_empty(zeros):
+        return zeros
     return restrided(encoded_like(whole(w), zeros), zeros.stride())
 
 

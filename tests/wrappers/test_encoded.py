@@ -75,6 +75,7 @@ def test_to_empty_and_new_zeros_keep_the_encoding_but_scratch_space_does_not():
     module = sk.wrap(torch.nn.Linear(4, 3), Int8.encode, "weight").to_empty(device="cpu")
     w = module.weight.detach()
     assert type(w) is type(w.new_zeros(2, 4)) is Int8 and not w.new_zeros(2, 4).any()
+    assert w.new_zeros(2, 0).shape == (2, 0)
     assert {type(torch.empty_like(w, device="cpu")), type(torch.zeros_like(w))} == {torch.Tensor}
 
 

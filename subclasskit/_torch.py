@@ -400,11 +400,6 @@ def _is_inside(module: str, function: str) -> bool:
     )
 
 
-def in_optimizer_step() -> bool:
-    """torch puts this function around the `step` of every optimizer class, its own or not."""
-    return _is_inside("torch.optim.optimizer", "wrapper")
-
-
 def in_to_empty() -> bool:
     return _is_inside("torch.nn.modules.module", "to_empty")
 
@@ -1180,3 +1175,14 @@ class ModuleAlias(nn.Module):
         """Runs the hooks that `load_state_dict` would have run on the module itself."""
         for hook in self._sk_module._load_state_dict_post_hooks.values():
             hook(self._sk_module, incompatible_keys)
+
+
+def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """A sparse tensor has no storage to compare, so it is known to share only with itself."""
+    strided = a.layout is torch.strided and b.layout is torch.strided
+    return a is b or (strided and torch._C._is_alias_of(a, b))
+
+
+def is_being_traced() -> bool:
+    """Whether a tracer is following tensors, and would lose one that is made outside dispatch."""
+    return mode_count() > len(user_modes()) or _is_included(_PRE_DISPATCH)

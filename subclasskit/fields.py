@@ -33,7 +33,10 @@ class Field:
         return self.default is not MISSING or self.default_factory is not MISSING
 
     def make_default(self) -> Any:
-        return self.default if self.default_factory is MISSING else self.default_factory()
+        if self.default_factory is not MISSING:
+            return self.default_factory()
+        # A write to one instance goes into its tensors, and must not reach the others.
+        return self.default.clone() if isinstance(self.default, torch.Tensor) else self.default
 
     @functools.cached_property
     def is_tensor(self) -> bool:

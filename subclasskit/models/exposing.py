@@ -10,14 +10,19 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
+from .. import _torch
 from ..errors import ArgumentError
+from ..fields import equal
 from ..parameters import annotations_of, apply_annotations, strip
 from ..wrappers import is_wrapper, take_apart
+from ..wrappers.writes import is_cast, mark_borrowed
 from .selection import Match, Where, select
 
 __all__ = ["expose"]
 
 M = TypeVar("M", bound=nn.Module)
+# The parameter for each field by its id, so that a tensor that wrappers share becomes a tie.
+Made = dict[int, nn.Parameter]
 
 
 def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -> M:
@@ -43,7 +48,10 @@ def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -
                 f"The wrappers have: {', '.join(paths) or 'none'}."
             )
     chosen = {path for path in paths if any(fnmatch.fnmatchcase(path, g) for g in globs)}
-    holders = [(m, _holder(m, chosen)) for m in matches if chosen.intersection(_floating(m.param))]
+    made: Made = {}
+    holders = [
+        (m, _holder(m, chosen, made)) for m in matches if chosen.intersection(_floating(m.param))
+    ]
     for match, holder in holders:
         for module, key in match.slots:
             parametrize.register_parametrization(module, key, holder, unsafe=True)
@@ -55,27 +63,43 @@ def _floating(w: Any, prefix: str = "") -> Iterator[str]:
     for name, value in take_apart(w).values.items():
         if is_wrapper(value):
             yield from _floating(value, f"{prefix}{name}.")
-        elif torch.is_tensor(value) and (value.is_floating_point() or value.is_complex()):
+        elif torch.is_tensor(value) and is_cast(value):
             yield prefix + name
 
 
-def _holder(match: Match, chosen: set[str]) -> Fields:
+def _holder(match: Match, chosen: set[str], made: Made) -> Fields:
     name, bare = match.names[0], strip(match.param)
     if any(isinstance(module, parametrize.ParametrizationList) for module, _ in match.slots):
         raise ArgumentError(
             f"sk.expose: {name} is the original of a parametrization.\n"
             "Expose it before adding the parametrization, or leave it out with `where`."
         )
-    holder = Fields(bare, chosen, name)
+    holder = Fields(bare, chosen, made, name)
     for param in holder.parameters():
         apply_annotations(param, annotations_of(match.param))
     return holder
 
 
+def _is_close(old: Any, new: Any) -> bool:
+    """Whether a field is as it was, up to the rounding of a cast or of normalizing it twice."""
+    if not (torch.is_tensor(old) and torch.is_tensor(new)):
+        return equal(old, new)
+    if (old.shape, old.dtype) != (new.shape, new.dtype):
+        return False
+    if old.is_meta or _torch.is_fake(old):
+        return True
+    if old.layout is not torch.strided:
+        old, new = old.to_dense(), new.to_dense()
+    if _torch.shares_memory(old, new) and old.stride() == new.stride():
+        return old.storage_offset() == new.storage_offset()
+    slack = 8 * torch.finfo(old.dtype).eps if old.is_floating_point() or old.is_complex() else 0
+    return torch.allclose(old, new, rtol=slack, atol=0, equal_nan=True)
+
+
 class Fields(nn.Module):
     """A parametrization that holds a wrapper's tensors under the names of its fields."""
 
-    def __init__(self, w: Any, chosen: set[str], name: str, prefix: str = "") -> None:
+    def __init__(self, w: Any, chosen: set[str], made: Made, name: str, prefix: str = "") -> None:
         super().__init__()
         self._sk_registered = False
         self._sk_class, values, form = take_apart(w)
@@ -92,9 +116,10 @@ class Fields(nn.Module):
                     "Rename the field."
                 )
             if is_wrapper(value) and chosen.intersection(_floating(value, f"{path}.")):
-                self.add_module(key, Fields(value, chosen, name, f"{path}."))
+                self.add_module(key, Fields(value, chosen, made, name, f"{path}."))
             elif path in chosen:
-                self.register_parameter(key, nn.Parameter(value.detach()))
+                param = made.setdefault(id(value), nn.Parameter(value.detach()))
+                self.register_parameter(key, param)
             else:
                 self.register_buffer(key, value.detach())
         with torch.no_grad():
@@ -104,13 +129,24 @@ class Fields(nn.Module):
                 f"sk.expose: {name} is a view or a cast that its fields alone do not give.\n"
                 "Encode its value afresh with sk.wrap first."
             )
+        rebuilt = take_apart(again).values if hasattr(w, "__post_init__") else {}
+        for key, value in rebuilt.items():
+            if not _is_close(values[key], value):
+                raise ArgumentError(
+                    f"sk.expose: {name} is built again from its fields at each use, and "
+                    f"{self._sk_class.__name__}.__post_init__ then changes `{key}`.\n"
+                    "Convert the fields in a classmethod such as encode instead."
+                )
 
     def forward(self) -> torch.Tensor:
         values = dict(self._sk_statics)
         for key in self._sk_tensors:
             held = getattr(self, key)
             values[key] = held() if isinstance(held, Fields) else held
-        return self._sk_class(**values)
+        w = self._sk_class(**values)
+        if not torch.compiler.is_compiling():
+            mark_borrowed(w, values)
+        return w
 
     def right_inverse(self, value: torch.Tensor) -> tuple[()]:
         """`module.weight = value` writes to the fields. No tensor is left for `parametrize`."""

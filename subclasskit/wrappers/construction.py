@@ -12,7 +12,7 @@ from ..errors import ArgumentError, DefinitionError
 from ..operators import Args, Kwargs, tensors_in
 from . import gradients
 from .forms import draft
-from .shells import Shell, Spec, become, can_wrap, is_traced, wrap
+from .shells import Shell, Spec, attributes_of, become, can_wrap, is_traced, values_of, wrap
 
 Tensor = torch.Tensor
 
@@ -26,10 +26,8 @@ def construct(cls: type[Shell], args: Args, kwargs: Kwargs) -> Shell:
         )
     values = fields.bind(spec.name, spec.fields, args, kwargs)
     _check(spec, values)
-    attributes: dict[str, Any] = {}
     if hasattr(cls, "__post_init__"):
-        attributes = _post_init(spec, values)
-        values = {name: attributes.pop(name) for name in spec.names}
+        values = _post_init(spec, values)
         _check(spec, values)
 
     tensors = {name: values[name] for name in spec.tensor_names if values[name] is not None}
@@ -39,14 +37,20 @@ def construct(cls: type[Shell], args: Args, kwargs: Kwargs) -> Shell:
         )
     if gradients.is_recorded(tensors.values()):
         # A write to the wrapper would change the value of a field but not its history.
-        values |= {name: t.clone() for name, t in tensors.items() if t.grad_fn is not None}
-    w = gradients.build(spec, values)
-    w.__dict__.update(attributes)
-    return w
+        values |= {name: t.clone() for name, t in tensors.items() if not _is_made_of_leaves(t)}
+    return gradients.build(spec, values)
+
+
+def _is_made_of_leaves(t: Tensor) -> bool:
+    """Such a field is not copied, so a write reaches the parameters of nested exposed wrappers."""
+    if t.grad_fn is None:
+        return True
+    built = isinstance(t, Shell) and gradients.is_as_built(t)
+    return built and all(map(_is_made_of_leaves, t.__dict__["_sk_live"].values()))
 
 
 def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
-    """The fields and attributes after the user's `__post_init__`."""
+    """The fields after the user's `__post_init__`."""
     # An encoded wrapper has no shape yet: the hook may be there to reject these very fields.
     w: Any = draft(spec, values)
     if spec.transparent and len(values) == len(spec.names):
@@ -59,7 +63,14 @@ def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
                 f"{spec.name}.__post_init__ did not set `{name}`, which has init=False.\n"
                 "Set it there, or give it a default."
             )
-    return {name: value for name, value in w.__dict__.items() if name != "_sk_is_draft"}
+    for name in attributes_of(w):
+        if name != "_sk_is_draft":
+            raise DefinitionError(
+                f"{spec.name}.__post_init__ set `{name}`, which is not a field, so a view, a cast "
+                "or a parameter would lack it.\nDeclare it with dataclasses.field(init=False), or "
+                "make it a property."
+            )
+    return values_of(w)
 
 
 def replace_field(w: Shell, name: str, value: Any) -> None:

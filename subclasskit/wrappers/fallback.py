@@ -10,6 +10,7 @@ import torch
 from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, tensors_in
 from .dense import laid_out, seen_as, value_of
+from .pieces import leaves
 from .shells import Shell, become, form_of, is_encoded, tensors_of, whole
 from .structural import restrided
 from .watching import report
@@ -50,6 +51,9 @@ def run(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _blank(w: Shell) -> Tensor:
+    # Over another library's tensor the value may be of that class too, and only decoding tells.
+    if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaves(w)):
+        return _private_copy(w)
     return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
 
 

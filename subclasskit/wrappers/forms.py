@@ -82,7 +82,7 @@ def infer(spec: Spec, values: Mapping[str, Any]) -> Form:
     if any(map(_torch.is_fake, tensors_of(w).values())):
         with unwatched():
             return _settled(decode(w))
-    key = _key((spec, *values_of(w).values()))
+    key = _key((spec, torch.get_default_dtype(), *values_of(w).values()))
     form = _KNOWN.get(key)
     if form is None:
         # The user's modes must not take this for work, or wrap what it makes.

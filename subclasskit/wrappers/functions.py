@@ -34,6 +34,8 @@ _NO_KWARGS: Kwargs = {}
 _T = torch.ops.aten.t.default
 
 
+# After a graph break, dynamo would otherwise compile this frame as if it were the user's.
+@_torch.never_compiled(callees=True)
 def on_function(
     cls: type[Shell], function: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
 ) -> Any:

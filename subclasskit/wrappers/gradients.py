@@ -142,7 +142,7 @@ class _Peel(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, w: Shell) -> Tensor:
         ctx.spec, ctx.statics = w._sk_spec, statics_of(w)
-        return _detach(getattr(w, w._sk_spec.inner))
+        return _detach(_counted_inner(w))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
@@ -154,7 +154,31 @@ class _Peel(torch.autograd.Function):
 
 
 def peel(w: Shell) -> Tensor:
-    return _Peel.apply(w) if is_recorded([w]) else getattr(w, w._sk_spec.inner)
+    if is_recorded([w]):
+        return _Peel.apply(w)
+    return _counted_inner(w) if _may_be_saved() else getattr(w, w._sk_spec.inner)
+
+
+def _may_be_saved() -> bool:
+    """Even a tensor that needs no gradient is saved for those of the other operands."""
+    return torch.is_grad_enabled() and not _torch.below_autograd()
+
+
+def _counted_inner(w: Shell) -> Tensor:
+    """The inner tensor with the version counter of `w`, so that backward notices a write to `w`.
+
+    Autograd gives a view or a `detach` of a wrapper its base's counter, but not the tensor inside.
+    """
+    inner = getattr(w, w._sk_spec.inner)
+    ours = isinstance(inner, Shell)
+    if not (ours or type(inner) is Tensor) or w.is_inference() or _torch.is_being_traced():
+        return inner
+    with _torch.NoDispatch(), _torch.NoSubclassFunctions():
+        twin = _torch.make_alias(inner._sk_spec.cls if ours else Tensor, w)
+        _torch.set_data(twin, inner)
+    if ours:
+        twin.__dict__.update(values_of(inner), _sk_base=inner._sk_base)
+    return twin
 
 
 def without(t: Tensor, spec: Spec) -> Tensor:
@@ -215,6 +239,8 @@ def materialized(t: Tensor) -> Tensor:
     if isinstance(t, Shell) and _is_traced_from_above():
         return _copied(t)
     if not is_recorded([t]):
+        while isinstance(t, Shell) and t._sk_spec.transparent:
+            t = peel(t)
         return fully_dense(t)
     shared = False
     while isinstance(t, Shell):
@@ -241,10 +267,10 @@ def can_go_live(w: Shell) -> bool:
     """Whether the gradients of the wrapper's fields would have anywhere to go."""
     if w._sk_spec.transparent or not is_recorded([w]):
         return True
-    return _is_as_built(w) or hasattr(w, "encode_grad")
+    return is_as_built(w) or hasattr(w, "encode_grad")
 
 
-def _is_as_built(w: Shell) -> bool:
+def is_as_built(w: Shell) -> bool:
     return "_sk_live" in w.__dict__ and type(w.grad_fn).__name__ == "_BuildBackward"
 
 
@@ -254,7 +280,7 @@ def live(w: Shell) -> Shell:
         return w
     if w._sk_spec.transparent:
         fields = {w._sk_spec.inner: peel(w)}
-    elif _is_as_built(w):
+    elif is_as_built(w):
         fields = w.__dict__["_sk_live"]
     else:
         names = [n for n, t in tensors_of(w).items() if t.is_floating_point() or t.is_complex()]
@@ -288,6 +314,11 @@ def _encode_gradient(w: Shell, grad: Tensor | None) -> Tensor | None:
     if grad is None:
         return None
     *layers, core = stack_of(w)
+    if not can_wrap(grad):
+        raise DispatchError(
+            f"{core._sk_spec.name} encodes its gradient, but got a {grad.layout} one, whose layout "
+            "torch lets no hook change.\nBuild the embedding with sparse=False."
+        )
     while isinstance(grad, Shell) and grad._sk_spec.transparent:
         grad = peel(grad)
     fields = tensors_of(core)

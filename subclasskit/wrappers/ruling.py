@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
+from .. import _torch
 from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
 from ..rules import Rule, RuleTable, arguments_for
 from .dense import is_transposed, transposed, value_of
 from .forms import stand_in
+from .pieces import leaves
 from .shells import (
     Shell,
     Spec,
@@ -21,9 +23,10 @@ from .shells import (
     is_lazy,
     is_wrapper,
     rebuilt,
+    tensors_of,
     whole,
 )
-from .structural import restrided
+from .structural import UNDECLARED_VIEWS, restrided
 from .watching import report
 
 Tensor = torch.Tensor
@@ -86,7 +89,9 @@ def apply_dispatch(spec: Spec, plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     """What a transparent class's `dispatch` makes of a call with no rule, or NotImplemented."""
     hook = getattr(spec.cls, "dispatch", None)
     out = NotImplemented if hook is None else hook(plan.op, args, dict(kwargs))
-    return out if out is NotImplemented else _as_result(plan, args, kwargs, out)
+    if out is NotImplemented:
+        return out
+    return _as_result(plan, args, kwargs, _independent(plan, args, kwargs, out))
 
 
 def _as_result(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
@@ -109,7 +114,34 @@ def run_rule(rule: Rule, plan: Plan | None, args: Args, kwargs: Kwargs) -> Any:
         raise DispatchError(
             f"{plan.op} got None from {rule}.\nReturn the result, or NotImplemented to decline."
         )
-    return out
+    return out if type(out) is Tensor or plan is None else _independent(plan, args, kwargs, out)
+
+
+def _independent(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
+    """`out` with a copy of each field that is an operand's, so that a write changes only one."""
+    if plan.is_view or plan.written or out is NotImplemented:
+        return out
+    if plan.qualified_name in UNDECLARED_VIEWS:
+        return out
+    operands = list(tensors_in(args, kwargs))
+
+    def apart(t: Tensor) -> Tensor:
+        # A composite operator, such as dropout in evaluation, may return its argument.
+        if not isinstance(t, Shell) or (plan.decompose and any(t is given for given in operands)):
+            return t
+        own = _apart(t, [leaf for given in operands for leaf in leaves(given)])
+        return t.clone() if own is not t and t.grad_fn is not None else own
+
+    return map_tensors(apart, out)
+
+
+def _apart(t: Tensor, theirs: list[Tensor]) -> Tensor:
+    if not isinstance(t, Shell):
+        shared = any(_torch.shares_memory(t, other) for other in theirs)
+        return t.clone() if shared else t
+    held = tensors_of(t)
+    fields = {name: _apart(field, theirs) for name, field in held.items()}
+    return t if all(fields[name] is held[name] for name in held) else rebuilt(t, fields)
 
 
 def _as_views(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:

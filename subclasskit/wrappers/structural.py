@@ -16,19 +16,8 @@ from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors
 from .dense import lazy_view, meta_view, view_from_meta
 from .forms import stand_in
-from .shells import (
-    Form,
-    Shell,
-    become,
-    form_of,
-    is_empty,
-    is_encoded,
-    make,
-    tensors_of,
-    values_of,
-    whole,
-)
-from .writes import assign, encoded_like, is_cast, is_writable, misfit, store
+from .shells import Form, Shell, become, form_of, is_encoded, make, tensors_of, values_of
+from .writes import assign, is_cast, misfit, store
 
 Tensor = torch.Tensor
 Handler = Callable[[Plan, Args, Kwargs], Any]
@@ -90,21 +79,6 @@ def _empty_like(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
         return factory(field, dtype=dtype, device=device)
 
     return _copied(w, kwargs, blank)
-
-
-def _new_zeros(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
-    """Code that pads or shards a weight copies it into `new_zeros`, so that keeps the encoding."""
-    w, size = args
-    same = (kwargs.get("dtype") or w.dtype, kwargs.get("device") or w.device) == (w.dtype, w.device)
-    # Derivative formulas and optimizers use it for sums that must stay exact.
-    if not same or len(size) != w.dim() or _torch.in_backward() or _torch.in_optimizer_step():
-        return NotImplemented
-    if not hasattr(w._sk_spec.cls, "encode") or not is_writable(w):
-        return NotImplemented
-    zeros = torch.zeros(size, dtype=w.dtype, device=w.device)
-    if is_empty(zeros):
-        return zeros
-    return restrided(encoded_like(whole(w), zeros), zeros.stride())
 
 
 def restrided(w: Shell, stride: tuple[int, ...]) -> Shell:
@@ -187,13 +161,12 @@ def _is_set_to(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
 
 
 # Their results alias their argument although their schemas do not say so; `kron` writes to one.
-_UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
 
 _BY_NAME: dict[str, Handler] = {
     "aten::clone": _to_copy,
     "aten::_to_copy": _to_copy,
     "aten::empty_like": _empty_like,
-    "aten::new_zeros": _new_zeros,
     "aten::new_empty_strided": _new_empty_strided,
     "aten::copy_": _copy,
     "aten::set_": _set,
@@ -208,7 +181,7 @@ def run(plan: Plan, args: Args, kwargs: Kwargs) -> Any:
     """The result if this is a structural operator on an encoded wrapper, else NotImplemented."""
     if not args or not is_encoded(args[0]) or plan.has_out or plan.decompose:
         return NotImplemented
-    if plan.is_view or plan.qualified_name in _UNDECLARED_VIEWS:
+    if plan.is_view or plan.qualified_name in UNDECLARED_VIEWS:
         return lazy_view(plan, args, kwargs)
     handler = _BY_NAME.get(
         plan.qualified_name, _reshape_in_place if plan.changes_metadata else None

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import inspect
+import weakref
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -26,6 +28,9 @@ from .shells import (
 )
 
 Tensor = torch.Tensor
+_COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
+# Fields that are only aliases of a model's parameters, by id. Resizing one would not reach those.
+_BORROWED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
 
 def default_reencode(self: Any, dense: Tensor) -> Any:
@@ -102,18 +107,60 @@ def _brief(value: Any) -> str:
 
 def store(w: Shell, new: Shell) -> None:
     """Copies the fields of `new` into those of `w`, which every view and alias of `w` holds too."""
-    for name, old in tensors_of(w).items():
-        value = new.__dict__[name]
-        if value is old:
-            continue
-        # Casting the wrapper changes the precision of a field; any other change is the encoding's.
-        alike = old.dtype == value.dtype or (is_cast(old) and is_cast(value))
-        if alike and old.shape == value.shape:
+    held = tensors_of(w)
+    changed = {name: t for name, t in tensors_of(new).items() if t is not held[name]}
+    if len(held) > 1:
+        changed = _apart_from(w, held, changed)
+    for name, value in changed.items():
+        old = held[name]
+        if id(old) in _BORROWED and not _fits(value, old):
+            raise DispatchError(
+                f"A write would make {w._sk_spec.name}.{name} {value.dtype} of shape "
+                f"{tuple(value.shape)}, but it is exposed as {old.dtype} of shape "
+                f"{tuple(old.shape)}.\nMake the write before calling sk.expose."
+            )
+    for name, value in changed.items():
+        old = held[name]
+        if old.layout in _COMPRESSED:
+            # `copy_` needs as many stored elements, and assigning its `.data` does nothing.
+            old.resize_as_sparse_(value).copy_(value)
+        elif _fits(value, old):
             old.copy_(value)
         elif isinstance(old, Shell):
             assign(old, value.to(old.device, copy=True))
         else:
             _torch.set_data(old, fully_dense(value).to(old.device, copy=True))
+
+
+def _fits(value: Tensor, field: Tensor) -> bool:
+    # Casting the wrapper changes the precision of a field; any other change is the encoding's.
+    alike = field.dtype == value.dtype or (is_cast(field) and is_cast(value))
+    return alike and field.shape == value.shape
+
+
+def mark_borrowed(w: Shell, given: Mapping[str, Any]) -> None:
+    """Says that `w` was built from `given` for one use, and that a write must reach those."""
+    for name, field in tensors_of(w).items():
+        if field is not given.get(name, field) or isinstance(field, Shell):
+            _BORROWED[id(field)] = field
+
+
+def _apart_from(w: Shell, held: dict[str, Tensor], changed: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The new values of fields, such that storing one of them cannot disturb another."""
+    safe = dict(changed)
+    for name, value in changed.items():
+        for other, field in held.items():
+            if other == name:
+                continue
+            if field is held[name] and changed.get(other) is not value:
+                cls = w._sk_spec.name
+                raise DispatchError(
+                    f"{cls}.{name} and {cls}.{other} are one tensor, and a write gives them "
+                    "different values.\nBuild the wrapper with a clone for one of them."
+                )
+            if other in changed and _torch.shares_memory(value, field):
+                safe[name] = value.clone()
+    return safe
 
 
 def is_cast(field: Tensor) -> bool:

@@ -71,10 +71,12 @@ def test_meta_and_back():
     assert isinstance(module.weight, Int8) and module.weight.abs().sum() > 0
 
 
-def test_to_empty_and_new_zeros_keep_the_encoding_but_scratch_space_does_not():
+def test_to_empty_keeps_the_encoding_but_scratch_space_does_not():
     module = sk.wrap(torch.nn.Linear(4, 3), Int8.encode, "weight").to_empty(device="cpu")
     w = module.weight.detach()
-    assert type(w) is type(w.new_zeros(2, 4)) is Int8 and not w.new_zeros(2, 4).any()
+    state, update = w.new_zeros(2, 4), torch.randn(2, 4)
+    state += update
+    assert type(w) is Int8 and type(state) is torch.Tensor and torch.equal(state, update)
     assert w.new_zeros(2, 0).shape == (2, 0)
     assert {type(torch.empty_like(w, device="cpu")), type(torch.zeros_like(w))} == {torch.Tensor}
 

@@ -1177,12 +1177,17 @@ class ModuleAlias(nn.Module):
             hook(self._sk_module, incompatible_keys)
 
 
-def shares_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """A sparse tensor has no storage to compare, so it is known to share only with itself."""
-    strided = a.layout is torch.strided and b.layout is torch.strided
-    return a is b or (strided and torch._C._is_alias_of(a, b))
+def memory_key(t: torch.Tensor) -> int:
+    """The same for tensors on one storage. A sparse tensor has none, and stands for itself."""
+    return storage_identity(t) if t.layout is torch.strided else id(t)
 
 
 def is_being_traced() -> bool:
     """Whether a tracer is following tensors, and would lose one that is made outside dispatch."""
     return mode_count() > len(user_modes()) or _is_included(_PRE_DISPATCH)
+
+
+def is_traced_whole(t: torch.Tensor) -> bool:
+    """Whether `make_fx` follows this very tensor, and so none of the tensors inside it."""
+    mode: Any = mode_count() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return bool(mode) and t in mode.tracer.tensor_tracker

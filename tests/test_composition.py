@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -49,6 +50,11 @@ def _(w):
 @Scaled.implements(aten.abs.default, differentiable=True)
 def _(w):
     return Scaled(w.unit.abs(), w.scale)
+
+
+@Scaled.implements(F.relu)
+def _(w):
+    return Scaled(w.unit.relu(), w.scale)
 
 
 @Scaled.implements(F.linear, differentiable=True)
@@ -165,7 +171,7 @@ def test_backward_never_uses_a_weight_that_was_written_since_forward(make, use, 
         assert_close(sk.materialize(grad), torch.autograd.grad(use(plain, x).sum(), x)[0])
 
 
-@pytest.mark.parametrize("op", [torch.neg, torch.abs])
+@pytest.mark.parametrize("op", [torch.neg, torch.abs, F.relu])
 @pytest.mark.parametrize("cover", [lambda t: t, Tagged])
 def test_the_result_of_a_rule_shares_no_memory_with_its_operand(op, cover):
     plain = torch.tensor([1.0, -2.0])
@@ -352,6 +358,16 @@ def test_a_sparse_gradient_cannot_be_encoded():
     model = sk.wrap(nn.Embedding(4, 3, sparse=True), Projected.encode)
     with pytest.raises(sk.SubclassError, match="sparse=False"):
         model(torch.tensor([0, 2, 2])).sum().backward()
+
+
+@pytest.mark.parametrize("make", [Tagged, *STYLES.values()])
+def test_make_fx_does_not_take_the_fields_of_an_input_for_constants(make):
+    def f(x, weight, bias):
+        return sk.materialize(F.linear(x, weight, bias)) + sk.materialize(weight).sum()
+
+    x, weight, bias = torch.randn(2, 3), torch.randn(3, 3), torch.randn(3)
+    graph = make_fx(f)(x, make(torch.randn(3, 3)), make(torch.randn(3)))
+    assert_close(sk.materialize(graph(x, make(weight), make(bias))), f(x, weight, bias))
 
 
 def test_function_rules_run_after_a_graph_break():

@@ -90,7 +90,7 @@ def _is_close(old: Any, new: Any) -> bool:
         return True
     if old.layout is not torch.strided:
         old, new = old.to_dense(), new.to_dense()
-    if _torch.shares_memory(old, new) and old.stride() == new.stride():
+    if _torch.memory_key(old) == _torch.memory_key(new) and old.stride() == new.stride():
         return old.storage_offset() == new.storage_offset()
     slack = 8 * torch.finfo(old.dtype).eps if old.is_floating_point() or old.is_complex() else 0
     return torch.allclose(old, new, rtol=slack, atol=0, equal_nan=True)

@@ -16,7 +16,7 @@ from . import gradients, transparent
 from .calls import SHORTCUTS, is_replaced_early, match
 from .dispatch import reveal
 from .recomputing import unrecorded_write, with_dense_gradient
-from .ruling import LINEAR, RULES, classes_of, has_rule, run_rule
+from .ruling import LINEAR, RULES, classes_of, has_rule, run_rule, unshared
 from .shells import (
     Shell,
     Spec,
@@ -90,6 +90,9 @@ def _by_rule(
     operands = list(tensors_in(args, kwargs))
     if plan is not None and not plan.decompose and not _has_differentiable_rule(key, operands):
         return NotImplemented
+    # As in export, the graph keeps the operator, and its rule fires when the graph runs.
+    if plan is not None and any(map(_torch.is_traced_whole, filter(is_wrapper, operands))):
+        return NotImplemented
     cover = _cover(key, operands)
     if key is LINEAR and _is_better_left_to_dispatch(args, operands, cover):
         return NotImplemented
@@ -117,6 +120,9 @@ def _by_rule(
         if out is not NotImplemented:
             if lazy and plan is not None:
                 report(plan, lazy[0])
+            # Elsewhere in torch, a Python function such as `split` may return views.
+            if plan is None and type(out) is not Tensor and is_replaced_early(function):
+                return unshared(out, list(tensors_in(*call)), may_be_operand=True)
             return out
     return NotImplemented
 

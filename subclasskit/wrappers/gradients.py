@@ -218,13 +218,13 @@ class _Decode(torch.autograd.Function):
         return tangents[0]
 
 
-def _is_traced_from_above() -> bool:
-    """`torch.func` and export follow operators on a wrapper, but not its fields."""
-    return _torch.in_func_transform() or _torch.is_exporting()
+def _is_traced_from_above(w: Shell) -> bool:
+    """`torch.func`, export and `make_fx` follow operators on a wrapper, but not its fields."""
+    return _torch.in_func_transform() or _torch.is_exporting() or _torch.is_traced_whole(w)
 
 
 def decoded(w: Shell) -> Tensor:
-    if _is_traced_from_above():
+    if _is_traced_from_above(w):
         return _copied(w)
     return _Decode.apply(w) if is_recorded([w]) else value_of(w)
 
@@ -236,7 +236,7 @@ def _copied(w: Shell) -> Tensor:
 
 def materialized(t: Tensor) -> Tensor:
     """The value through all of our layers."""
-    if isinstance(t, Shell) and _is_traced_from_above():
+    if isinstance(t, Shell) and _is_traced_from_above(t):
         return _copied(t)
     if not is_recorded([t]):
         while isinstance(t, Shell) and t._sk_spec.transparent:

@@ -118,27 +118,31 @@ def run_rule(rule: Rule, plan: Plan | None, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _independent(plan: Plan, args: Args, kwargs: Kwargs, out: Any) -> Any:
-    """`out` with a copy of each field that is an operand's, so that a write changes only one."""
-    if plan.is_view or plan.written or out is NotImplemented:
+    aliases = plan.is_view or plan.written or plan.qualified_name in UNDECLARED_VIEWS
+    if aliases or out is NotImplemented:
         return out
-    if plan.qualified_name in UNDECLARED_VIEWS:
-        return out
-    operands = list(tensors_in(args, kwargs))
+    return unshared(out, list(tensors_in(args, kwargs)), may_be_operand=bool(plan.decompose))
+
+
+def unshared(out: Any, operands: list[Tensor], *, may_be_operand: bool) -> Any:
+    """`out` with a copy of each field that is an operand's, so that a write changes only one.
+
+    A function or composite operator, such as dropout in evaluation, may return an operand itself.
+    """
+    theirs = {_torch.memory_key(leaf) for given in operands for leaf in leaves(given)}
 
     def apart(t: Tensor) -> Tensor:
-        # A composite operator, such as dropout in evaluation, may return its argument.
-        if not isinstance(t, Shell) or (plan.decompose and any(t is given for given in operands)):
+        if not isinstance(t, Shell) or (may_be_operand and any(t is given for given in operands)):
             return t
-        own = _apart(t, [leaf for given in operands for leaf in leaves(given)])
+        own = _apart(t, theirs)
         return t.clone() if own is not t and t.grad_fn is not None else own
 
     return map_tensors(apart, out)
 
 
-def _apart(t: Tensor, theirs: list[Tensor]) -> Tensor:
+def _apart(t: Tensor, theirs: set[int]) -> Tensor:
     if not isinstance(t, Shell):
-        shared = any(_torch.shares_memory(t, other) for other in theirs)
-        return t.clone() if shared else t
+        return t.clone() if _torch.memory_key(t) in theirs else t
     held = tensors_of(t)
     fields = {name: _apart(field, theirs) for name, field in held.items()}
     return t if all(fields[name] is held[name] for name in held) else rebuilt(t, fields)

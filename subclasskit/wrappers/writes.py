@@ -158,7 +158,7 @@ def _apart_from(w: Shell, held: dict[str, Tensor], changed: dict[str, Tensor]) -
                     f"{cls}.{name} and {cls}.{other} are one tensor, and a write gives them "
                     "different values.\nBuild the wrapper with a clone for one of them."
                 )
-            if other in changed and _torch.shares_memory(value, field):
+            if other in changed and _torch.memory_key(value) == _torch.memory_key(field):
                 safe[name] = value.clone()
     return safe
 

@@ -288,6 +288,12 @@ def test_a_field_that_wrappers_share_is_exposed_as_a_tie(tmp_path):
         assert_close([p.grad for p in each.parameters()], [p.grad for p in plain])
 
 
+def test_no_other_fields_are_tied():
+    plain = nn.Sequential(*(nn.Linear(2, 2) for _ in range(20)))
+    model = sk.expose(sk.wrap(copy.deepcopy(plain), Tagged))
+    assert_close(list(model.parameters()), list(plain.parameters()))
+
+
 @pytest.mark.parametrize("cover", [lambda t: t, Tagged])
 def test_a_write_that_would_resize_an_exposed_field_raises(cover):
     def of_rank(rank):

@@ -22,7 +22,8 @@ __all__ = ["expose"]
 
 M = TypeVar("M", bound=nn.Module)
 # The parameter for each field by its id, so that a tensor that wrappers share becomes a tie.
-Made = dict[int, nn.Parameter]
+# The field is kept too: a later one could otherwise be given its id.
+Made = dict[int, tuple[torch.Tensor, nn.Parameter]]
 
 
 def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -> M:
@@ -118,7 +119,7 @@ class Fields(nn.Module):
             if is_wrapper(value) and chosen.intersection(_floating(value, f"{path}.")):
                 self.add_module(key, Fields(value, chosen, made, name, f"{path}."))
             elif path in chosen:
-                param = made.setdefault(id(value), nn.Parameter(value.detach()))
+                _, param = made.setdefault(id(value), (value, nn.Parameter(value.detach())))
                 self.register_parameter(key, param)
             else:
                 self.register_buffer(key, value.detach())

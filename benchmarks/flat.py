@@ -75,13 +75,12 @@ def main() -> None:
 
     whole_steps(12, 1024, 0.95)
 
-    depths = (50, 400)
-    times = compare({depth: Training(stack(depth, 32), "flat").step for depth in depths}, rounds=9)
-    growth = (times[400] / 400) / (times[50] / 50)
-    print(
-        f'leaf="flat", time for each member at 1600 members against 200: {growth:.2f}x   '
-        f"linear, at most 1.3x: {verdict(growth <= 1.3)}"
-    )
+    # The plain model slows down too as it outgrows the CPU's cache, so it is shown beside.
+    cases = [(leaf, depth) for leaf in (None, "flat") for depth in (50, 400)]
+    times = compare({case: Training(stack(case[1], 32), case[0]).step for case in cases}, rounds=15)
+    plain, flat = ((times[leaf, 400] / 400) / (times[leaf, 50] / 50) for leaf in (None, "flat"))
+    print(f'time for each member at 1600 against 200: plain {plain:.2f}x, leaf="flat" {flat:.2f}x')
+    print(f"  linear, at most 1.3x: {verdict(flat <= 1.3)}")
 
 
 if __name__ == "__main__":

@@ -259,6 +259,11 @@ def storage_identity(t: torch.Tensor) -> int:
     return t.untyped_storage()._cdata
 
 
+def memory_key(t: torch.Tensor) -> int:
+    """The same for tensors on one storage. A sparse tensor has none, and stands for itself."""
+    return storage_identity(t) if t.layout is torch.strided else id(t)
+
+
 def use_count(t: torch.Tensor) -> int:
     """How many references C++ holds to the tensor, the Python object's included."""
     return torch._C.TensorBase._use_count(t)  # type: ignore[attr-defined]
@@ -284,6 +289,17 @@ def is_exporting() -> bool:
     """Whether `torch.export` is recording operators above autograd and above wrappers."""
     included = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
     return included and not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.PreDispatch)
+
+
+def is_being_traced() -> bool:
+    """Whether a tracer is following tensors, and would lose one that is made outside dispatch."""
+    return mode_count() > len(user_modes()) or _is_included(_PRE_DISPATCH)
+
+
+def is_traced_whole(t: torch.Tensor) -> bool:
+    """Whether `make_fx` follows this very tensor, and so none of the tensors inside it."""
+    mode: Any = mode_count() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return bool(mode) and t in mode.tracer.tensor_tracker
 
 
 def below_autograd() -> bool:
@@ -1175,19 +1191,3 @@ class ModuleAlias(nn.Module):
         """Runs the hooks that `load_state_dict` would have run on the module itself."""
         for hook in self._sk_module._load_state_dict_post_hooks.values():
             hook(self._sk_module, incompatible_keys)
-
-
-def memory_key(t: torch.Tensor) -> int:
-    """The same for tensors on one storage. A sparse tensor has none, and stands for itself."""
-    return storage_identity(t) if t.layout is torch.strided else id(t)
-
-
-def is_being_traced() -> bool:
-    """Whether a tracer is following tensors, and would lose one that is made outside dispatch."""
-    return mode_count() > len(user_modes()) or _is_included(_PRE_DISPATCH)
-
-
-def is_traced_whole(t: torch.Tensor) -> bool:
-    """Whether `make_fx` follows this very tensor, and so none of the tensors inside it."""
-    mode: Any = mode_count() and torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
-    return bool(mode) and t in mode.tracer.tensor_tracker

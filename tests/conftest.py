@@ -8,6 +8,9 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)
+# Autograd counts the devices at its first backward. After a fake tensor, a CUDA build would find
+# one that is not there, and the tests of forked workers would depend on their order.
+torch.ones((), requires_grad=True).neg().backward()
 
 settings.register_profile(
     "seeded",

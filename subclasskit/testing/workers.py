@@ -85,7 +85,8 @@ class Worker:
 
 
 def can_fork() -> bool:
-    return sys.platform == "linux" and (torch.accelerator.device_count() == 0 or fork_works())
+    # Even with no accelerator: on a CUDA build, fake tensors make autograd start device threads.
+    return sys.platform == "linux" and fork_works()
 
 
 def fork_works() -> bool:

@@ -81,9 +81,9 @@ def test_a_local_wrapper_is_never_checked_without_its_rules(monkeypatch):
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="a fork may really be unusable")
 def test_a_fork_that_cannot_run_backward_is_noticed(monkeypatch):
-    assert workers.fork_works()
+    assert workers.can_fork()
     monkeypatch.setattr(torch.autograd, "backward", None)
-    assert not workers.fork_works()
+    assert not workers.can_fork()
 
 
 def test_an_interrupted_run_leaves_no_worker(tmp_path):

@@ -226,9 +226,7 @@ def set_hooks(tensor: torch.Tensor, on_gradient: Any, after_accumulation: Any) -
 
 
 def set_first_hook(tensor: torch.Tensor, key: int, hook: Callable[..., Any]) -> None:
-    if tensor._backward_hooks is None:
-        tensor._backward_hooks = collections.OrderedDict()
-    put_first(tensor._backward_hooks, key, hook)
+    put_first(gradient_hooks(tensor), key, hook)
 
 
 def put_first(hooks: Any, key: int, hook: Callable[..., Any]) -> None:
@@ -287,8 +285,8 @@ def is_fake(tensor: torch.Tensor) -> bool:
 
 def is_exporting() -> bool:
     """Whether `torch.export` is recording operators above autograd and above wrappers."""
-    included = torch._C._dispatch_tls_is_dispatch_key_included(DispatchKey.PreDispatch)
-    return included and not torch._C._dispatch_tls_is_dispatch_key_excluded(DispatchKey.PreDispatch)
+    included = _is_included(_PRE_DISPATCH)
+    return included and not torch._C._dispatch_tls_is_dispatch_key_excluded(_PRE_DISPATCH)
 
 
 def is_being_traced() -> bool:
@@ -314,13 +312,13 @@ def in_forward_ad() -> bool:
 def in_func_transform() -> bool:
     """Whether a `torch.func` transform is running and has not yet handed over to dispatch."""
     key = DispatchKey.FuncTorchDynamicLayerFrontMode
-    active = torch._C._are_functorch_transforms_active()
+    active = _transforms_are_active()
     return active and not torch._C._dispatch_tls_is_dispatch_key_excluded(key)
 
 
 def in_transform() -> bool:
     """Whether forward mode or a `torch.func` transform is on."""
-    return in_forward_ad() or torch._C._are_functorch_transforms_active()
+    return in_forward_ad() or _transforms_are_active()
 
 
 def in_backward() -> bool:
@@ -409,15 +407,12 @@ def caller_frame(depth: int = 0) -> FrameType:
     return sys._getframe(depth + 2)
 
 
-def _is_inside(module: str, function: str) -> bool:
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    return any(
-        f.f_code.co_name == function and f.f_globals.get("__name__") == module for f in frames
-    )
-
-
 def in_to_empty() -> bool:
-    return _is_inside("torch.nn.modules.module", "to_empty")
+    return any(
+        frame.f_code.co_name == "to_empty"
+        and frame.f_globals.get("__name__") == "torch.nn.modules.module"
+        for frame, _ in traceback.walk_stack(sys._getframe())
+    )
 
 
 def would_be_swallowed(caller: FrameType | None) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import ctypes
-import dis
 import functools
 import importlib
 import inspect
@@ -413,18 +412,6 @@ def in_to_empty() -> bool:
         and frame.f_globals.get("__name__") == "torch.nn.modules.module"
         for frame, _ in traceback.walk_stack(sys._getframe())
     )
-
-
-def would_be_swallowed(caller: FrameType | None) -> bool:
-    """Whether the frame that called into torch is evaluating a symbol such as `+` or `==`."""
-    if caller is None:
-        return False
-    if caller.f_globals.get("__name__") == TENSOR_MODULE:
-        return caller.f_code.co_name.startswith("__") or caller.f_code.co_name == "wrapped"
-    if caller.f_code is call_skipping_subclass.__code__:
-        return caller.f_locals["function"].__name__.startswith("__")
-    instruction = dis.opname[caller.f_code.co_code[caller.f_lasti]]
-    return instruction in ("BINARY_OP", "COMPARE_OP", "UNARY_INVERT")
 
 
 def is_parameter_constructor(frame: FrameType) -> bool:

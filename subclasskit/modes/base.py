@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -13,10 +12,10 @@ from .. import _torch
 from ..errors import ArgumentError, DefinitionError
 from ..operators import Plan, overloads, plan_of
 from ..rules import RuleTable, arguments_for, name_of, operator_rules
+from ..type_errors import HiddenTypeError, pending, raise_original, raise_swallowed, record
 from .blocks import Block, innermost
 from .recomputing import note_change
 from .results import accepted
-from .type_errors import HiddenTypeError
 from .unpacking import SHOWN, is_hidden, unpacked
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -128,8 +127,7 @@ class Mode(_torch.TorchDispatchMode):
         block = innermost(self)
         block.close()
         _torch.set_compiler_callback(block.callback)
-        if isinstance(error, HiddenTypeError):
-            raise error.original from error.original.__cause__
+        raise_original(error)
 
     @property
     def _sk_members(self) -> Sequence[Mode]:
@@ -156,6 +154,8 @@ class Mode(_torch.TorchDispatchMode):
         # It restores its own setting when this method returns.
         _set_excluded(_CONJUGATE, False)
         _set_excluded(_NEGATIVE, False)
+        if pending.entry:
+            raise_swallowed()
         try:
             call = SHOWN.get(id(op))
             if call is None or self._sk_selects:
@@ -168,8 +168,11 @@ class Mode(_torch.TorchDispatchMode):
                 observe(op, args, kwargs, out)
             return out
         except TypeError as error:
-            if _torch.would_be_swallowed(sys._getframe().f_back):
-                raise HiddenTypeError(self, op, error) from error
+            source = f"{op} under {self!r}"
+            # After `x == 1`, no other operator would run before Python answers False.
+            if str(op) in ("aten.eq.Scalar", "aten.ne.Scalar"):
+                raise HiddenTypeError(source, error) from error
+            record(source, error)
             raise
 
     def _sk_handle(self, op: Any, args: Any, kwargs: Any) -> Any:

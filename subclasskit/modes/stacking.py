@@ -9,10 +9,10 @@ from typing import Any, Self
 
 from .. import _torch
 from ..errors import ArgumentError
+from ..type_errors import raise_original
 from .base import F, Mode, require_behaviour, require_plain_function, standing_for
 from .blocks import Block, innermost
 from .recomputing import Record, members, open_records
-from .type_errors import HiddenTypeError
 
 
 class _Observers(Mode):
@@ -148,11 +148,14 @@ def run_under(
         records = [record for record in open_records() if record not in made_in]
         block = Block(fn, stack, members(wanted), records=records)
         try:
-            return fn(*args, **kw)
-        except HiddenTypeError as error:
-            raise error.original from error.original.__cause__
+            out = fn(*args, **kw)
+        except BaseException as error:
+            raise_original(error)
+            raise
         finally:
             block.close()
+        raise_original(None)
+        return out
     finally:
         _torch.set_compiler_callback(callback)
 

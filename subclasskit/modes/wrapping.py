@@ -17,9 +17,7 @@ from ..wrappers.shells import as_view_of, can_wrap, inner_of, statics_of, wrap
 from ..wrappers.transparent import has_layer, in_order, raised
 from .base import Mode
 from .stacking import grouped, parts, require_mode, run_under
-from .type_errors import HiddenTypeError
 
-_OURS = "subclasskit."
 _REBUILDING = frozenset({"empty", "empty_strided", "new_empty", "clone", "_conj_physical", "neg"})
 
 
@@ -108,13 +106,7 @@ class ModeTensor(Wrapper):
     def _sk_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         busy = _modes_handling_an_operator()
         modes = [mode for mode in parts(self.under) if id(mode) not in busy]
-        try:
-            return run_under(grouped(modes), (), op, args, kwargs)
-        except TypeError as error:
-            theirs = (f for f in _frames() if not f.f_globals.get("__name__", "").startswith(_OURS))
-            if _torch.would_be_swallowed(next(theirs, None)):
-                raise HiddenTypeError(self.under, op, error) from error
-            raise
+        return run_under(grouped(modes), (), op, args, kwargs)
 
 
 def _modes_handling_an_operator() -> set[int]:

@@ -9,6 +9,7 @@ import torch
 
 from .. import _torch
 from ..errors import ArgumentError, DispatchError
+from ..type_errors import SYMBOLS, checked_symbol
 from . import copying, gradients, sharding, swapping, tracing
 from .construction import construct, replace_field
 from .dense import fully_dense
@@ -173,3 +174,11 @@ class Wrapper(Shell):
 
     def _stable_hash_for_caching(self) -> str:
         return tracing.cache_key(self)
+
+
+# In the class body, `__eq__` would take away the hash.
+for _name in SYMBOLS:
+    if hasattr(Tensor, _name):
+        setattr(
+            Wrapper, _name, _torch.never_compiled(callees=False)(checked_symbol(Wrapper, _name))
+        )

@@ -6,9 +6,7 @@ tensors; the structural operators; decomposition; the dense fallback.
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable
-from types import FrameType
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ import torch
 from .. import _torch
 from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, plan_of, tensors_in
+from ..type_errors import pending, raise_swallowed, record
 from . import collectives, fallback, ruling, structural, transparent
 from .ruling import has_rule
 from .shells import (
@@ -41,6 +40,8 @@ _NO_KWARGS: Kwargs = {}
 def dispatch(
     cls: type[Shell], op: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
 ) -> Any:
+    if pending.entry:
+        raise_swallowed()
     spec = cls._sk_spec
     route, plan = spec.routes.get(id(op)) or _route(spec, op)
     if len(types) > 1 and route is transparent.run:
@@ -50,14 +51,8 @@ def dispatch(
     try:
         return route(spec, plan, args, kwargs or _NO_KWARGS)
     except TypeError as error:
-        reveal(error, op, sys._getframe().f_back)
+        record(op, error)
         raise
-
-
-def reveal(error: TypeError, op: object, caller: FrameType | None) -> None:
-    """Raises another error where torch would take a `TypeError` to mean "unsupported operand"."""
-    if _torch.would_be_swallowed(caller):
-        raise DispatchError(f"{op} raised {type(error).__name__}: {error}") from error
 
 
 def _route(spec: Spec, op: Any) -> tuple[Route, Plan]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,9 +11,9 @@ from .. import _torch
 from ..errors import DispatchError
 from ..operators import Args, Kwargs, Plan, map_tensors, tensors_in
 from ..rules import arguments_for, name_of
+from ..type_errors import pending, raise_swallowed, record
 from . import gradients, transparent
 from .calls import SHORTCUTS, is_replaced_early, match
-from .dispatch import reveal
 from .recomputing import unrecorded_write, with_dense_gradient
 from .ruling import LINEAR, RULES, classes_of, has_rule, run_rule, unshared
 from .shells import (
@@ -39,6 +38,8 @@ _T = torch.ops.aten.t.default
 def on_function(
     cls: type[Shell], function: Any, types: Any, args: Any = (), kwargs: Kwargs | None = None
 ) -> Any:
+    if pending.entry:
+        raise_swallowed()
     try:
         # A layer that only runs forward takes this path, so it makes no call that can be avoided.
         short = None if kwargs else SHORTCUTS[function, *map(type, args)]
@@ -54,7 +55,7 @@ def on_function(
             return NotImplemented
         return _torch.call_skipping_subclass(function, types, args, kwargs or {})
     except TypeError as error:
-        reveal(error, name_of(function), sys._getframe().f_back)
+        record(name_of(function), error)
         raise
 
 

@@ -90,7 +90,8 @@ def checked_symbol(cls: Any, name: str) -> Callable[..., Any]:
         ):
             out = getattr(other, forward)(self, **kwargs)
         else:
-            out = getattr(super(cls, self), name)(other, **kwargs)
+            method = getattr(super(cls, self), name)
+            out = method(other, **kwargs) if kwargs else method(other)
         if out is NotImplemented and pending.entry:
             raise_swallowed(surely=True)
         return out

@@ -155,20 +155,33 @@ def test_block_diagonal_over_int8_is_one_parameter(tmp_path):
     assert sk.layers(w) == [sk.BlockDiagonal, Int8] and w.shard_dim == 1
 
 
+LAYERED = {
+    "transparent": Tagged,
+    "two-transparent": lambda t: Tagged(Traced(t)),
+    "covered-rule": STYLES["covered-rule"],
+}
+WEIGHT_USES = {
+    "linear": lambda m, x: m(x),
+    "materialize": lambda m, x: x @ sk.materialize(m.weight),
+}
+
+
+@pytest.mark.parametrize("kind", LAYERED)
 @pytest.mark.parametrize("trainable", [True, False])
-@pytest.mark.parametrize("use", [lambda m, x: m(x), lambda m, x: x @ sk.materialize(m.weight)])
-@pytest.mark.parametrize("make", [Tagged, lambda t: Tagged(Traced(t)), STYLES["covered-rule"]])
-def test_backward_never_uses_a_weight_that_was_written_since_forward(make, use, trainable):
+@pytest.mark.parametrize("use", WEIGHT_USES)
+def test_backward_never_uses_a_weight_that_was_written_since_forward(kind, trainable, use):
     plain, x = nn.Linear(3, 3), torch.randn(2, 3, requires_grad=True)
-    model = sk.wrap(copy.deepcopy(plain), make).requires_grad_(trainable)
-    out = use(model, x).sum()
+    model = sk.wrap(copy.deepcopy(plain), LAYERED[kind]).requires_grad_(trainable)
+    out = WEIGHT_USES[use](model, x).sum()
     model.weight.detach().mul_(2)
-    try:
+    # The dense value of a trainable or an encoded wrapper is a copy, which the write misses.
+    if use == "materialize" and (trainable or kind == "covered-rule"):
         (grad,) = torch.autograd.grad(out, x)
-    except RuntimeError as error:
-        assert "modified by an inplace operation" in str(error)
+        (expected,) = torch.autograd.grad(WEIGHT_USES[use](plain, x).sum(), x)
+        assert_close(sk.materialize(grad), expected)
     else:
-        assert_close(sk.materialize(grad), torch.autograd.grad(use(plain, x).sum(), x)[0])
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            torch.autograd.grad(out, x)
 
 
 @pytest.mark.parametrize("op", [torch.neg, torch.abs, F.relu])

@@ -208,7 +208,21 @@ def test_private_names_are_found(source):
 
 # --------------------------------------------------------------------------------- their wrappers
 
-WRITING = ["writes", "optimizers", "saving.load_plain", "compile.write"]
+
+def case_names(**by_check):
+    return [f"{check}.{case}" for check, cases in by_check.items() for case in cases.split()]
+
+
+WRITING = case_names(
+    writes="mul add zero copy_plain setitem out foreach through_slice through_transpose "
+    "through_view through_detach through_data inference_mode returns_self",
+    optimizers="sgd sgd_foreach adam adam_foreach adamw_fused",
+    saving="load_plain",
+    compile="write",
+)
+COPYING_FIELDS = case_names(
+    writes="copy_subclass view_sees_base seen_by_autograd", saving="load_subclass"
+)
 
 
 def low_rank(module, dense):
@@ -227,7 +241,7 @@ CASES = {
     "quickstart.Pruned": (lambda m, t: m.Pruned(t, m.larger_half(t)), {"structured": True}),
     "read_only.ReadOnly": (
         lambda m, t: m.ReadOnly(t),
-        {"expected_raises": dict.fromkeys([*WRITING, "saving.load_subclass"], "it is read-only")},
+        {"expected_raises": dict.fromkeys(WRITING + COPYING_FIELDS, "it is read-only")},
     ),
     "sharded_loading.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
     "units.Quantity": (lambda m, t: m.Quantity(t), {}),
@@ -253,15 +267,24 @@ def test_wrapper_conforms(case):
     report = sk.check(lambda dense: make(module, dense), isolate=False, **options)
     assert report, report
     assert "skipped" not in [result.status for result in report.results]
+    raised = {each.name for result in report for each in result.cases if each.status == "raises"}
+    assert raised == set(options.get("expected_raises", ()))
 
 
-def test_a_quantity_with_a_unit_is_right_or_raises():
+def test_a_quantity_raises_exactly_where_a_length_meets_a_pure_number():
     units = recipe("units")
-    mixing = ["operators", "writes", "optimizers", "saving.*_plain", "compile.backward"]
-    mixing += ["autograd.conjugate", "autograd.double_backward"]
-    excuses = dict.fromkeys(mixing, "a length meets a pure number")
-    report = sk.check(lambda t: units.Quantity(t, m=1), isolate=False, expected_raises=excuses)
-    assert report, report
+    mixing = case_names(
+        operators="exp relu add_scalar clamp max norm softmax sort embedding equal add_plain "
+        "plain_sub where linear_bias addmm",
+        writes="add copy_plain setitem out copy_into_plain",
+        autograd="conjugate double_backward",
+        saving="load_plain into_plain",
+        optimizers="sgd sgd_foreach adam adam_foreach adamw_fused",
+        compile="backward",
+    )
+    report = sk.check(lambda t: units.Quantity(t, m=1), isolate=False)
+    failed = {case.name: case.status for result in report for case in result.cases if case.failed}
+    assert failed == dict.fromkeys(mixing, "raises")
 
 
 @pytest.mark.parametrize(

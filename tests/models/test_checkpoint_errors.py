@@ -71,8 +71,29 @@ def test_an_unknown_class_is_never_imported(path, monkeypatch):
     assert "unimported" not in sys.modules
 
 
+ACCEPTED_DAMAGE = {
+    # A field may hold any value.
+    "entries/embed.weight/wrapper/fields/label",
+    "entries/embed.weight/annotations/stored.Sharded/shard_dim",
+    "entries/hidden.weight/annotations/stored.Sharded/shard_dim",
+    "entries/hidden.bias/annotations/stored.Holds/anything",
+    "entries/hidden.bias/annotations/stored.Holds/anything/dict/0/0",
+    "entries/hidden.bias/annotations/stored.Holds/anything/dict/0/1",
+    # Null reads as a key that was left out.
+    "entries/steps/buffer",
+    "entries/embed.weight/annotations",
+    "entries/hidden.bias/annotations",
+    "entries/hidden.weight/wrapper/form/dtype",
+    # The reader does not validate these.
+    "entries/offsets/buffer",
+    "entries/hidden.weight/wrapper/form/stride/1",
+    "non_persistent/0",
+    "blocks",
+}
+
+
 def test_any_damage_to_the_header_is_our_error(path):
-    """Replaces each node of the header in turn. A field's value may change without an error."""
+    """Replaces each node of the header in turn."""
 
     def routes(node, route=()):
         for key in node if isinstance(node, dict) else range(len(node)):
@@ -83,21 +104,22 @@ def test_any_damage_to_the_header_is_our_error(path):
     model = dressed()
     model.steps = model.offsets[1]
     sk.save(model, path)
-    good, errors = header_of(path), 0
-    for route in routes(good):
+    good = header_of(path)
+    for index, route in enumerate(routes(good)):
         with edited(path) as header:
             header.update(copy.deepcopy(good))
             for key in route[:-1]:
                 header = header[key]
-            header[route[-1]] = [None, "x", -7, [[]], {"a": 1}][len(route) * errors % 5]
+            header[route[-1]] = [None, "x", -7, [[]], {"a": 1}][index % 5]
         fresh = Net()
-        before = state(fresh)
-        try:
+        if "/".join(map(str, route)) in ACCEPTED_DAMAGE:
             sk.load(fresh, path)
-        except sk.SubclassError:
-            errors += 1
-            assert state(fresh) == before, route
-    assert errors > 60
+            continue
+        before = state(fresh)
+        with pytest.raises(sk.SubclassError):
+            sk.load(fresh, path)
+        assert state(fresh) == before, route
+    assert index > 90
 
 
 def test_names_that_differ(path):

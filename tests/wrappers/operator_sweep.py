@@ -1,10 +1,7 @@
 """Runs every operator in torch's OpInfo database on a few of its samples, beside plain torch.
 
-It is a program, so that the slow import of the database is made once. It prints the failures as
-JSON. `benchmarks/conformance.py --opinfo` runs all the samples.
+`benchmarks/conformance.py --opinfo` runs all the samples.
 """
-
-import json
 
 import torch
 
@@ -17,6 +14,7 @@ NESTED = "transparent-over-encoded"
 # For any tensor subclass, torch computes this result into a new tensor and leaves `out` alone.
 WRONG_IN_TORCH = {"out": {"linalg.matrix_rank", "linalg.matrix_rank.hermitian"}}
 
+# The last number is how many operators must run, at the least.
 SWEEPS = [
     *[(kind, torch.float32, "function", "all", 640) for kind in (*MAIN, "transparent-over-ruled")],
     (NESTED, torch.float32, "function", "last", 640),
@@ -29,20 +27,10 @@ SWEEPS = [
 ]
 
 
-def main():
-    compared, failures = 0, []
-    for kind, dtype, variant, operands, at_least in SWEEPS:
-        options = {"dtype": dtype, "variant": variant, "operands": operands}
-        outcomes = sweep(MAKERS[kind], max_samples=2, isolate=False, **options)
-        ran = [outcome for outcome in outcomes if outcome.status != "skipped"]
-        excused = WRONG_IN_TORCH.get(variant, ())
-        found = [str(o) for o in ran if o.status != "equal" and o.name not in excused]
-        if len(ran) < at_least:
-            found.append(f"only {len(ran)} operators ran")
-        compared += len(ran)
-        failures += [f"{kind}, {options}: {failure}" for failure in found]
-    print(json.dumps({"compared": compared, "failures": failures}, indent=1))
-
-
-if __name__ == "__main__":
-    main()
+def run(kind, dtype, variant, operands):
+    """The number of operators that ran, and a line for each that differs from plain torch."""
+    options = {"dtype": dtype, "variant": variant, "operands": operands}
+    outcomes = sweep(MAKERS[kind], max_samples=2, isolate=False, **options)
+    ran = [outcome for outcome in outcomes if outcome.status != "skipped"]
+    excused = WRONG_IN_TORCH.get(variant, ())
+    return len(ran), [str(o) for o in ran if o.status != "equal" and o.name not in excused]

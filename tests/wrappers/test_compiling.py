@@ -94,20 +94,16 @@ def test_a_write_reaches_the_input(make):
 
 
 @main_kinds
-def test_writing_to_an_input_that_aliases_another_is_right_or_raises(make):
+def test_writing_to_an_input_that_aliases_another_raises_and_writes_nothing(make):
     def fn(t, row):
         t.add_(1)
         return row * 2
 
     plain = torch.randn(2, 3)
     ours = make(plain.clone())
-    try:
-        found = compiled(fn)(ours, ours[1])
-    except RuntimeError as error:
-        assert "alias" in str(error)
-        assert_same(ours, plain)
-    else:
-        assert_same(found, fn(plain, plain[1]))
+    with pytest.raises(RuntimeError, match="aliased inputs that are mutated"):
+        compiled(fn)(ours, ours[1])
+    assert_same(ours, plain)
 
 
 @main_kinds

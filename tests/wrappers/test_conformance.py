@@ -1,11 +1,14 @@
 import json
+import multiprocessing
 import pathlib
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
 import subclasskit as sk
+from tests.wrappers import operator_sweep
 from tests.wrappers.kinds import KINDS
 
 
@@ -17,9 +20,23 @@ def report_of(program, *arguments):
     return json.loads(done.stdout)
 
 
-def test_torchs_operators_in_every_form_and_dtype():
-    report = report_of("operator_sweep")
-    assert report["failures"] == [] and report["compared"] > 5000
+@pytest.fixture(scope="module")
+def worker():
+    """One process for all sweeps: importing the database is slow and changes global settings."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        yield pool
+
+
+def sweep_id(sweep):
+    return "-".join(str(part).removeprefix("torch.") for part in sweep[:-1])
+
+
+@pytest.mark.parametrize("sweep", operator_sweep.SWEEPS, ids=sweep_id)
+def test_torchs_operators(worker, sweep):
+    *options, at_least = sweep
+    ran, failures = worker.submit(operator_sweep.run, *options).result()
+    assert failures == []
+    assert ran >= at_least
 
 
 @pytest.mark.parametrize("kind", ["transparent", "encoded"])

@@ -196,7 +196,7 @@ def test_recipe_uses_no_private_name(name):
         "op._schema",
         "import torch.utils._pytree",
         "from torch import _C",
-        "from subclasskit.wrappers import take_apart",
+        "from subclasskit.wrappers import wrapper_state",
         "sk.wrappers",
         "getattr(t, '_sk_spec')",
         "def __torch_dispatch__(): pass",

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
 from ..errors import SubclassError
 from ..wrappers import Wrapper
 from .buffer import FlatParameter, require_like
@@ -22,7 +22,7 @@ from .planning import require_uniform
 from .slots import START_AGAIN, Slots, successors
 
 # Each step reads this from every member, and a member's own property is slower.
-_requires_grad_of = _torch.raw_requires_grad.__get__
+_requires_grad_of = _compat.raw_requires_grad.__get__
 
 
 @contextlib.contextmanager
@@ -79,12 +79,12 @@ class Bucket:
         old = getattr(self, "flat", None)
         self.layout = layout
         if old is not None and old.is_meta == memory.is_meta:
-            _torch.raw_grad.__set__(old, None)
-            _torch.set_data(old, memory)
+            _compat.raw_grad.__set__(old, None)
+            _compat.set_data(old, memory)
             return
         if old is not None:
             old._sk_retire()
-        self.flat: FlatParameter = _torch.make_alias(FlatParameter, memory, False)
+        self.flat: FlatParameter = _compat.make_subclass(FlatParameter, memory, False)
         self._watched = False
 
     def _shared_memory(self, layout: Layout) -> torch.Tensor | None:
@@ -128,11 +128,11 @@ class Bucket:
     def _join(self) -> None:
         """Sets up what autograd knows about the buffer and the members."""
         self.flat._sk_serve(self, weakly=False)
-        _torch.raw_grad.__set__(self.flat, None)
+        _compat.raw_grad.__set__(self.flat, None)
         self._enable_gradient(any(map(_requires_grad_of, self.members)))
 
     def _enable_gradient(self, enabled: bool) -> None:
-        _torch.raw_requires_grad.__set__(self.flat, enabled)
+        _compat.raw_requires_grad.__set__(self.flat, enabled)
         if enabled and not self._watched:
             self._watch()
             self._watched = True
@@ -261,7 +261,7 @@ class Bucket:
     def begin_step(self) -> None:
         self.in_step = self._gradient.parts[0] is not None
 
-    @_torch.compiler_disabled
+    @_compat.disable_dynamo
     def finish_step(self) -> None:
         """Tells autograd about the write: each member counts its own, apart from the buffer's."""
         self.in_step = False
@@ -281,9 +281,9 @@ class Bucket:
     def _adopt(self, gradient: Gradient) -> None:
         self._gradient, self.in_step = gradient, False
         self._hand_out(gradient.parts)
-        _torch.raw_grad.__set__(self.flat, gradient.flat)
+        _compat.raw_grad.__set__(self.flat, gradient.flat)
 
-    @_torch.compiler_disabled
+    @_compat.disable_dynamo
     def gradient(self) -> Gradient:
         """The members' gradients as one, gathered if any has changed since the last call."""
         # An optimizer reads `.grad` several times in a step, and nothing else runs in between.
@@ -307,7 +307,7 @@ class Bucket:
 
     def _forget_gradient(self) -> None:
         self._gradient = self._no_gradient
-        _torch.raw_grad.__set__(self.flat, None)
+        _compat.raw_grad.__set__(self.flat, None)
 
     def _gather(self, grads: Grads) -> None:
         self._forget_gradient()
@@ -316,7 +316,7 @@ class Bucket:
             with lasting():
                 self._split_gradient(self._gatherer.pack(grads), present)
 
-    @_torch.compiler_disabled
+    @_compat.disable_dynamo
     def assign_gradient(self, grad: torch.Tensor | None) -> None:
         if grad is not None or not self._just_stepped:
             self.repair()
@@ -341,7 +341,7 @@ def _renew(member: torch.Tensor) -> None:
             f"A flattened model that holds a {outermost(member).__name__} cannot be copied or "
             "unpickled under inference_mode.\nDo that outside it."
         )
-    _torch.swap_payloads(member, nn.Parameter(payload(member).clone(), member.requires_grad))
+    _compat.swap_tensor_impl(member, nn.Parameter(payload(member).clone(), member.requires_grad))
 
 
 def _sits_at(member: torch.Tensor, view: torch.Tensor) -> bool:

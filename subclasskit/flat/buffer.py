@@ -10,10 +10,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
+from .._compat import callers
+from .._core.protocols import ManagedTensor
 from ..errors import ArgumentError
 from ..parameters import annotations_of
-from .classes import OWN_METHODS, Annotations, dress
+from .classes import Annotations, dress
 
 if TYPE_CHECKING:
     from .bucket import Bucket
@@ -23,7 +25,7 @@ def _buffer_of(bucket: Bucket) -> FlatParameter:
     return bucket.flat
 
 
-class FlatParameter(nn.Parameter):
+class FlatParameter(nn.Parameter, ManagedTensor):
     """A bucket's memory. Its gradient is its members' gradients, brought together when read.
 
     Once its bucket lets go of it, it is an ordinary parameter that no optimizer may step.
@@ -31,9 +33,8 @@ class FlatParameter(nn.Parameter):
 
     _sk_find: Callable[[], Bucket | None] = staticmethod(lambda: None)
     _sk_retired = False
-    _sk_keeps = OWN_METHODS
 
-    def _sk_bare(self) -> torch.Tensor:
+    def _sk_without_annotations(self) -> torch.Tensor:
         return self.detach()
 
     def _sk_inherit(self, shared: Annotations) -> None:
@@ -55,15 +56,15 @@ class FlatParameter(nn.Parameter):
     def grad(self) -> torch.Tensor | None:
         bucket = self._sk_find()
         # A read looks at every member, and clipping reads four times with nothing in between.
-        known = not torch.compiler.is_compiling() and _torch.has_just_read_gradients(
-            _torch.caller_frame()
+        known = not torch.compiler.is_compiling() and callers.has_just_read_gradients(
+            callers.caller_frame()
         )
-        return _torch.raw_grad.__get__(self) if bucket is None or known else bucket.gradient().flat
+        return _compat.raw_grad.__get__(self) if bucket is None or known else bucket.gradient().flat
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         if (bucket := self._sk_find()) is None:
-            _torch.raw_grad.__set__(self, value)
+            _compat.raw_grad.__set__(self, value)
         else:
             bucket.assign_gradient(value)
 
@@ -73,13 +74,13 @@ class FlatParameter(nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        return _torch.get_data(self)
+        return _compat.get_data(self)
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         # Rebinding would leave the members behind on the old memory.
         if (bucket := self._sk_find()) is None:
-            _torch.set_data(self, value)
+            _compat.set_data(self, value)
             return
         bucket.repair()
         require_like(self, value, f"{bucket.name}.data", "Convert the wrapper with .to() instead.")
@@ -87,12 +88,12 @@ class FlatParameter(nn.Parameter):
 
     @property
     def requires_grad(self) -> bool:
-        return _torch.raw_requires_grad.__get__(self)
+        return _compat.raw_requires_grad.__get__(self)
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
         if (bucket := self._sk_find()) is None:
-            _torch.raw_requires_grad.__set__(self, value)
+            _compat.raw_requires_grad.__set__(self, value)
             return
         bucket.repair()
         for member in bucket.members:
@@ -121,7 +122,7 @@ class FlatParameter(nn.Parameter):
         return copy.deepcopy(bucket, memo).flat
 
 
-_torch.allow_foreach(FlatParameter, like=nn.Parameter)
+_compat.allow_foreach(FlatParameter, like=nn.Parameter)
 
 
 def require_like(like: torch.Tensor, value: object, what: str, advice: str = "") -> None:

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _compat
 from ..errors import SubclassError
 from .bucket import Bucket, lasting
 from .gradients import Grads, pack
@@ -21,7 +21,7 @@ from .member import enlist, release
 from .parallel import refuse_later_ddp
 from .payloads import dense
 
-_grad_fn_of = _torch.raw_grad_fn.__get__
+_grad_fn_of = _compat.raw_grad_fn.__get__
 
 
 class _Hang(torch.autograd.Function):
@@ -49,7 +49,7 @@ class _Hang(torch.autograd.Function):
                 "The model was converted or unflattened between forward and backward.\n"
                 "Run forward again."
             )
-        if not _torch.backward_reaches(ctx.next_functions[0][0]):
+        if not _compat.will_engine_execute_node(ctx.next_functions[0][0]):
             raise SubclassError(
                 'backward(inputs=...) was given members of a buffer, but with leaf="flat" '
                 "gradients accumulate only in the buffer.\n"
@@ -89,7 +89,7 @@ class FlatLeafBucket(Bucket):
             return
         self._enable_gradient(True)
         members = [self.members[index] for index in indices]
-        with lasting(), _torch.changing_history(members):
+        with lasting(), _compat.preserve_hooks_and_versions(members):
             _Hang.apply(self, indices, self.flat, *members)
 
     def loosen(self) -> None:
@@ -160,7 +160,7 @@ class FlatLeafBucket(Bucket):
             self._split_gradient(self._gradient.flat, self._gradient.having())
 
     def _after_accumulating(self, flat: torch.Tensor) -> None:
-        grad = dense(_torch.raw_grad.__get__(flat))
+        grad = dense(_compat.raw_grad.__get__(flat))
         present = [
             has or index in self._arriving for index, has in enumerate(self._gradient.having())
         ]
@@ -176,5 +176,5 @@ class FlatLeafBucket(Bucket):
             self._split_gradient(grad, present)
         for index in sorted(self._arriving):
             member = self.members[index]
-            for hook in list(_torch.accumulation_hooks(member).values()):
+            for hook in list(_compat.post_accumulate_grad_hooks(member).values()):
                 hook(member)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _compat
 from ..wrappers import Wrapper
 from .layout import Layout
 from .payloads import dense, holding, pointer_reader
@@ -96,7 +96,7 @@ class Gatherer:
         if not (self._like_views(*grads) and self._is_free()):
             return None
         self._layout.zero_gaps(self._memory)
-        _torch.copy_each(self._views, grads)
+        _compat.foreach_copy_(self._views, grads)
         return Gradient(self._memory.detach(), self._views, self._pointer, self._pointers)
 
     def pack(self, grads: Grads) -> torch.Tensor:
@@ -106,15 +106,15 @@ class Gatherer:
             given = list(map(dense, given))
         if (
             not given
-            or any(map(_torch.raw_requires_grad.__get__, given))
-            or _torch.is_batched(given[0])
+            or any(map(_compat.raw_requires_grad.__get__, given))
+            or _compat.is_batched(given[0])
         ):
             return pack(self._layout, grads)
 
         if self._memory is None or not self._is_free():
             self._memory = self._layout.empty()
             self._views = self._layout.views(self._memory)
-            self._like_views = _torch.likeness_test(self._views)
+            self._like_views = _compat.tensor_guards(self._views)
             self._pointers = list(map(torch.Tensor.data_ptr, self._views))
             self._idle = self._users()
         views = self._views
@@ -123,11 +123,11 @@ class Gatherer:
             self._memory.zero_()
         else:
             self._layout.zero_gaps(self._memory)
-        _torch.copy_each(views, given)
+        _compat.foreach_copy_(views, given)
         return self._memory.detach()
 
     def _users(self) -> tuple[int, int]:
-        return sum(map(sys.getrefcount, self._views)), _torch.storage_users(self._memory)
+        return sum(map(sys.getrefcount, self._views)), _compat.storage_use_count(self._memory)
 
     def _is_free(self) -> bool:
         """Whether nobody else holds the memory, and no view was bound to other memory."""

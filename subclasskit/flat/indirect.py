@@ -9,14 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
+from .._core.protocols import ManagedTensor
 from ..errors import ArgumentError, DispatchError
 from ..parameters import annotations_of
 from .buffer import require_like
-from .classes import OWN_METHODS, dress
+from .classes import dress
 
 
-class IndirectParameter(nn.Parameter):
+class IndirectParameter(nn.Parameter, ManagedTensor):
     """A parameter with no memory of its own: each use of it is a use of `indir()`.
 
     Args:
@@ -29,7 +30,6 @@ class IndirectParameter(nn.Parameter):
     _sk_indir: Callable[[], torch.Tensor]
     _sk_grad_indir: Callable[[], torch.Tensor | None]
     _sk_cleared: bool
-    _sk_keeps = OWN_METHODS
 
     def __new__(
         cls, indir: Callable[[], torch.Tensor], grad_indir: Callable[[], torch.Tensor | None]
@@ -42,7 +42,7 @@ class IndirectParameter(nn.Parameter):
                 )
         with torch.enable_grad():
             value = _call(indir)
-        self = _torch.make_shell(
+        self = _compat.make_wrapper_subclass(
             cls,
             value.shape,
             strides=value.stride(),
@@ -51,8 +51,8 @@ class IndirectParameter(nn.Parameter):
             requires_grad=value.requires_grad,
         )
         self._sk_indir, self._sk_grad_indir, self._sk_cleared = indir, grad_indir, False
-        with _torch.NoSubclassFunctions():
-            _torch.accumulation_hooks(self)[-1] = _pass_gradient_on
+        with _compat.DisableTorchFunctionSubclass():
+            _compat.post_accumulate_grad_hooks(self)[-1] = _pass_gradient_on
         return self
 
     @classmethod
@@ -60,7 +60,7 @@ class IndirectParameter(nn.Parameter):
         kwargs = kwargs or {}
         about = getattr(getattr(func, "__self__", None), "__name__", getattr(func, "__name__", ""))
         if about in _OF_THE_SHELL:
-            with _torch.NoSubclassFunctions():
+            with _compat.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if about in _ON_THE_SOURCE or (func is torch.autograd.backward and kwargs.get("inputs")):
             raise DispatchError(
@@ -112,7 +112,7 @@ class IndirectParameter(nn.Parameter):
     def grad(self) -> None:
         self.grad = None
 
-    def _sk_bare(self) -> torch.Tensor:
+    def _sk_without_annotations(self) -> torch.Tensor:
         """What an annotation is put on: a new parameter that resolves the same way."""
         return IndirectParameter(self._sk_indir, self._sk_grad_indir).requires_grad_(False)
 
@@ -163,17 +163,17 @@ def _run(func: Any, name: str, args: Any, kwargs: Any) -> Any:
         if not hasattr(param, "_sk_indir"):
             return param  # A member of a flat buffer, which is its own value.
         value = _resolve(param)
-        used.append((param, value, _torch.version_of(value)))
+        used.append((param, value, _compat.version_of(value)))
         return value
 
-    args, kwargs = _torch.map_instances(IndirectParameter, resolve, (args, kwargs))
+    args, kwargs = _compat.tree_map_only(IndirectParameter, resolve, (args, kwargs))
     if not used:
         return NotImplemented
     out = func(*args, **kwargs)
     # Fused optimizers write without counting it.
     fused = args[0] if name.startswith("_fused_") and name.endswith("_") else ()
     for param, value, count in used:
-        if _torch.version_of(value) != count or any(value is written for written in fused):
+        if _compat.version_of(value) != count or any(value is written for written in fused):
             _require_stable(value, _call(param._sk_indir), "indir")
             if out is value:
                 out = param
@@ -204,7 +204,7 @@ def _backward(param: IndirectParameter, grad: torch.Tensor) -> None:
 
 def _pass_gradient_on(param: IndirectParameter) -> None:
     """`Function.apply` takes the parameter itself for its input, so the gradient stops here."""
-    with _torch.NoSubclassFunctions():
-        grad = _torch.raw_grad.__get__(param)
-        _torch.raw_grad.__set__(param, None)
+    with _compat.DisableTorchFunctionSubclass():
+        grad = _compat.raw_grad.__get__(param)
+        _compat.raw_grad.__set__(param, None)
     _backward(param, grad)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import _torch
+from .. import _compat
 
 # torch's CPU allocator aligns to 64 bytes, and vectorized kernels round differently off that.
 # This is in elements, enough for the half types, so a cast moves nothing under optimizer state.
@@ -90,5 +90,5 @@ class Layout:
             else:
                 pieces.append((part.permute(order) if order else part).reshape(-1))
         # Under autocast, cat refuses a half type other than autocast's own.
-        with _torch.NoAutocast():
+        with _compat.DisableAutocast():
             return torch.cat(pieces)

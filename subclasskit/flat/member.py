@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from .. import _torch
+from .. import _compat
 from ..parameters import annotations_of
 from .buffer import require_like
 from .classes import dress
@@ -61,7 +61,7 @@ class Member(torch.Tensor):
 
     @property
     def requires_grad(self) -> bool:
-        return _torch.raw_requires_grad.__get__(self)
+        return _compat.raw_requires_grad.__get__(self)
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
@@ -78,16 +78,16 @@ class Member(torch.Tensor):
         """Does nothing, as on any leaf."""
 
     def register_post_accumulate_grad_hook(self, hook: Callable[..., None]) -> RemovableHandle:
-        hooks = _torch.accumulation_hooks(self)
+        hooks = _compat.post_accumulate_grad_hooks(self)
         handle = RemovableHandle(hooks)
         hooks[handle.id] = hook
         return handle
 
-    def _sk_bare(self) -> torch.Tensor:
+    def _sk_without_annotations(self) -> torch.Tensor:
         return torch.Tensor.detach(self)
 
     def _sk_ordinary(self) -> nn.Parameter:
-        param = nn.Parameter(self._sk_bare(), self.requires_grad)
+        param = nn.Parameter(self._sk_without_annotations(), self.requires_grad)
         for key, value in vars(self).items():
             if key not in _PLACE:
                 vars(param).setdefault(key, value)
@@ -106,7 +106,7 @@ class FlatMember(Member, IndirectParameter):
         return nn.Parameter(data, requires_grad)
 
 
-_torch.allow_foreach(FlatMember, like=nn.Parameter)
+_compat.allow_foreach(FlatMember, like=nn.Parameter)
 
 _PLACE = ("_sk_bucket", "_sk_index")
 
@@ -121,15 +121,15 @@ def _member_class(host: type) -> type:
 
 
 def _cut_history(param: torch.Tensor) -> None:
-    if _torch.raw_grad_fn.__get__(param) is not None:
-        with _torch.changing_history([param]):
+    if _compat.raw_grad_fn.__get__(param) is not None:
+        with _compat.preserve_hooks_and_versions([param]):
             param.detach_()
-    _torch.raw_requires_grad.__set__(param, False)
+    _compat.raw_requires_grad.__set__(param, False)
 
 
 def enlist(param: nn.Parameter, bucket: FlatLeafBucket, index: int) -> None:
     vars(param).update(zip(_PLACE, (bucket, index), strict=True))
-    _torch.gradient_hooks(param)
+    _compat.backward_hooks(param)
     dress(param, _member_class(outermost(param)), annotations_of(param))
 
 

@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from .. import _torch
+from .._compat import distributed
 from ..errors import SubclassError
 from .member import Member
 
@@ -32,7 +32,7 @@ def refuse_earlier_ddp(params: Iterable[nn.Parameter]) -> None:
     for item in gc.get_objects():
         # isinstance would read __class__, which wakes lazy proxies.
         is_ddp = issubclass(type(item), DistributedDataParallel)
-        if is_ddp and not ids.isdisjoint(map(id, _torch.ddp_parameters(item))):
+        if is_ddp and not ids.isdisjoint(map(id, distributed.ddp_parameters(item))):
             raise _unreduced()
 
 
@@ -44,13 +44,13 @@ def refuse_later_ddp() -> None:
 
 def _check_parent(parent: nn.Module, name: str, child: nn.Module) -> None:
     if isinstance(parent, DistributedDataParallel):
-        reduced = _torch.ddp_parameters(parent)
+        reduced = distributed.ddp_parameters(parent)
         if any(isinstance(param, Member) and param.requires_grad for param in reduced):
             raise _unreduced()
 
 
 def refuse_sharding(wrapper: nn.Module) -> None:
-    if _torch.undo_start_of_sharding(wrapper):
+    if distributed.undo_start_of_sharding(wrapper):
         raise SubclassError(
             "fully_shard replaces each parameter by a DTensor, which cannot live in the buffers "
             "of a FlattenParamsWrapper.\nShard the module that unflatten() returns."

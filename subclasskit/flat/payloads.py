@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
 from ..parameters import annotations_of, combine
 from ..wrappers import Wrapper, fields_of, is_transparent, layers, materialize
 
@@ -75,6 +75,6 @@ def obstacle(tensor: torch.Tensor) -> str | None:
         return "is computed from other tensors"
     if core.is_inference():
         return "was made under inference_mode"
-    if _torch.gradient_dtype(tensor) != tensor.dtype:
+    if _compat.grad_dtype(tensor) != tensor.dtype:
         return "has gradients of another dtype than its own"
     return None

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
 from ..errors import SubclassError
 from .payloads import is_encoded, obstacle
 
@@ -46,7 +46,7 @@ class _Entries:
 
 
 def _unaliased(module: nn.Module) -> nn.Module:
-    return _unaliased(module._sk_module) if isinstance(module, _torch.ModuleAlias) else module
+    return _unaliased(module._sk_module) if isinstance(module, _compat.ModuleAlias) else module
 
 
 class Slots:
@@ -60,13 +60,13 @@ class Slots:
             if path not in holders:
                 above, _, key = path.rpartition(".")
                 children.append((holder(above), key))
-                holders[path] = _unaliased(_torch.children_in(vars(holders[above]))[key])
+                holders[path] = _unaliased(_compat.children_in(vars(holders[above]))[key])
             return holders[path]
 
         paths = [name.rpartition(".") for tied in names for name in tied]
         params = [(holder(path), key) for path, _, key in paths]
-        self._params = _Entries(_torch.parameters_in, params)
-        self._children = _Entries(_torch.children_in, children)
+        self._params = _Entries(_compat.parameters_in, params)
+        self._children = _Entries(_compat.children_in, children)
 
     def unchanged(self) -> bool:
         return self._params.unchanged() and self._children.unchanged()

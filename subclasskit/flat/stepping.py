@@ -13,7 +13,7 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from .. import _torch
+from .. import _compat
 from ..errors import SubclassError
 from .bucket import Bucket
 from .buffer import FlatParameter
@@ -54,7 +54,7 @@ def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
     return _prepare(optimizer, buffers, args, kwargs) if buffers else None
 
 
-@_torch.compiler_disabled
+@_compat.disable_dynamo
 def _prepare(optimizer: Optimizer, buffers: list[FlatParameter], args: Any, kwargs: Any) -> Any:
     buckets = [_bucket_of(flat) for flat in buffers]
     _check_optimizer(optimizer, buckets)
@@ -64,7 +64,7 @@ def _prepare(optimizer: Optimizer, buffers: list[FlatParameter], args: Any, kwar
     if len(args) > 1 and callable(args[1]):
         return (args[0], _checked(args[1], buckets), *args[2:]), kwargs
     _check_gradients(buckets)
-    if _torch.is_last_before_step(_before_step, optimizer):
+    if _compat.is_last_before_step(_before_step, optimizer):
         for bucket in buckets:
             bucket.begin_step()
     return None

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
 from ..errors import ArgumentError
 from ..parameters import annotations_of
 from . import parallel, planning
@@ -26,7 +26,7 @@ _BUCKETS = {"members": Bucket, "flat": FlatLeafBucket}
 _BUFFER = re.compile(r"flat_param(0|[1-9]\d*)")
 
 
-class FlattenParamsWrapper(_torch.ModuleAlias):
+class FlattenParamsWrapper(_compat.ModuleAlias):
     """Moves a module's parameters into a few flat buffers, `flat_param0`, `flat_param1`, ...
 
     It is still the same model: `parameters()` and `state_dict()` are the module's, and other

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _compat
 from ..errors import ArgumentError
 from ..wrappers import Wrapper, tensor
 from .kernels import diagonal_blocks
@@ -71,7 +71,7 @@ class BlockDiagonal(Wrapper):
 
 def is_zero_off_block(w: BlockDiagonal) -> bool:
     """False also where that cannot be known, as while compiling. It waits for a GPU."""
-    return _torch.has_values(w.off_block) and not w.off_block.item()
+    return _compat.has_values(w.off_block) and not w.off_block.item()
 
 
 def _on_diagonal(count: int, device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _compat
 from ..errors import ArgumentError
 
 Shape = tuple[int, ...]
@@ -148,7 +148,7 @@ def destination(caller: str, out: Tensor, X: Tensor, shape: Shape) -> None:
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:
-    return a is b or (_torch.is_unobserved(a, b) and a.data_ptr() == b.data_ptr() != 0)
+    return a is b or (_compat.is_unobserved(a, b) and a.data_ptr() == b.data_ptr() != 0)
 
 
 def no_gradients(caller: str, **operands: object) -> None:

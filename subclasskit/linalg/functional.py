@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _torch
+from .. import _compat
 from ..errors import ArgumentError
 from . import checks, gemm, kernels, ops
 
@@ -158,7 +158,7 @@ def _add_number(result: Tensor, bias: Any) -> Tensor:
 def _can_write(out: Tensor, shape: checks.Shape, colmajor: bool, *operands: object) -> bool:
     """Whether a kernel may write straight to `out`, and so do without a temporary."""
     tensors = [t for t in operands if isinstance(t, Tensor)]
-    if not _torch.is_unobserved(out, *tensors) or out.shape != shape:
+    if not _compat.is_unobserved(out, *tensors) or out.shape != shape:
         return False
     memory = out.untyped_storage().data_ptr()
     return (

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _compat
 from ..errors import DispatchError
 from .checks import batch_shape, compute_dtype
 
@@ -82,7 +82,7 @@ def product_with_buffers(
     bias: Any, X: Tensor, W: Tensor, colmajor: bool, Xgrad: Tensor | None, Wgrad: Tensor | None
 ) -> Tensor:
     """`product`, but backward adds an operand's gradient to its buffer, if it has one."""
-    if _torch.in_transform():
+    if _compat.in_transform():
         raise DispatchError(
             "flexible_gemm cannot use Xgrad or Wgrad in forward mode or inside torch.func, which "
             "would not see what goes into them.\nLeave the buffers out."

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _torch
+from .. import _compat
 from ..errors import ArgumentError
 from . import checks, kernels
 from .imports import after_import
@@ -71,7 +71,7 @@ def _save_factors(ctx: Any, a: Tensor, b: Tensor, needs_a: bool, needs_b: bool) 
     ctx.set_materialize_grads(False)
 
 
-class BlockDiagAddmm(_torch.KernelFunction):
+class BlockDiagAddmm(_compat.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Tensor], bias: Any, X: Tensor, W: Tensor) -> Tensor:
         _save_factors(ctx, X, W, X.requires_grad, W.requires_grad)
@@ -95,7 +95,7 @@ class BlockDiagAddmm(_torch.KernelFunction):
 
     @staticmethod
     def jvp(ctx: Any, _: None, dbias: Any, dX: Any, dW: Any) -> Tensor:
-        with _torch.saved_primals(ctx) as (X, W):
+        with _compat.saved_primals(ctx) as (X, W):
             if dX is None and dW is None:
                 shape = (*X.shape[:-1], W.shape[0] * W.shape[2])
                 return dbias.expand(shape).clone(memory_format=torch.contiguous_format)
@@ -103,7 +103,7 @@ class BlockDiagAddmm(_torch.KernelFunction):
             return tangent if dW is None else addmm(tangent, X, dW)
 
 
-class BlockDiagOuter(_torch.KernelFunction):
+class BlockDiagOuter(_compat.SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, run: Callable[[], Tensor], X: Tensor, Y: Tensor, *size: int) -> Tensor:
         _save_factors(ctx, X, Y, X.requires_grad, Y.requires_grad)
@@ -121,7 +121,7 @@ class BlockDiagOuter(_torch.KernelFunction):
 
     @staticmethod
     def jvp(ctx: Any, _: None, dX: Any, dY: Any, *_size: None) -> Tensor:
-        with _torch.saved_primals(ctx) as (X, Y):
+        with _compat.saved_primals(ctx) as (X, Y):
             if dX is None:
                 return outer(X, dY, *ctx.size)
             tangent = outer(dX, Y, *ctx.size)
@@ -190,10 +190,10 @@ def _register_flops(flop_counter: ModuleType) -> None:
 
 
 def _register(op: Any, value: Any, meta: Any, derivative: Any, vmap: Any) -> None:
-    _library.impl(op, _torch.never_compiled(callees=True)(value), "CompositeExplicitAutograd")
+    _library.impl(op, _compat.never_compiled(callees=True)(value), "CompositeExplicitAutograd")
     # Fake tensors use this too. `register_fake` would spend milliseconds on finding its caller.
-    _library.impl(op, _torch.never_compiled(callees=True)(meta), "Meta")
-    autograd = _torch.autograd_kernel(op, value, derivative)
+    _library.impl(op, _compat.never_compiled(callees=True)(meta), "Meta")
+    autograd = _compat.autograd_kernel(op, value, derivative)
     _library.impl(op, autograd, "Autograd", with_keyset=True)
     torch.library.register_vmap(op, vmap, lib=_library)
     # `register_autocast` casts to one fixed dtype, not to the one that the block asks for.

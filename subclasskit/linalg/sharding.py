@@ -6,7 +6,7 @@ import math
 from types import ModuleType
 from typing import Any
 
-from .. import _torch
+from .._compat import distributed
 from .imports import after_import
 from .ops import addmm, outer
 
@@ -43,10 +43,10 @@ def _register(dtensor: ModuleType) -> None:
             *([summed, Shard(dim), Shard(dim)] for dim in range(last)),
         ]
 
-    _torch.register_dtensor_rule(
+    distributed.register_dtensor_rule(
         addmm, addmm_choices, lambda bias, X, W: _keeps_blocks_whole(W.shape[0], X)
     )
-    _torch.register_dtensor_rule(
+    distributed.register_dtensor_rule(
         outer, outer_choices, lambda X, Y, k, n: _keeps_blocks_whole(X.shape[-1] // k, X)
     )
 

@@ -1,9 +1,9 @@
 """Modes: behaviour for every operator in a `with` block."""
 
-from .base import Mode
-from .functions import mode, observer, tensors_in
-from .stacking import carry, fuse
-from .tracking import current_module
+from .compose import carry, fuse
+from .decorators import mode, observer, tensors_in
+from .mode import Mode
+from .module_tracker import current_module
 from .wrapping import ModeTensor, wrapping
 
 __all__ = [

@@ -9,14 +9,17 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _compat
+from .._compat import callers
+from .._core.op_schema import Args, Kwargs, schema_of
+from .._core.protocols import OperatorRunner
+from .._core.pytree import map_tensors, tensors_in
 from ..errors import ArgumentError, DispatchError
-from ..operators import Args, Kwargs, map_tensors, plan_of, tensors_in
 from ..wrappers import Wrapper, is_transparent, layers, tensor
-from ..wrappers.shells import as_view_of, can_wrap, inner_of, statics_of, wrap
-from ..wrappers.transparent import has_layer, in_order, raised
-from .base import Mode
-from .stacking import grouped, parts, require_mode, run_under
+from ..wrappers.transparent import has_layer, move_outermost, sort_layers
+from ..wrappers.wrapper_base import as_view_of, can_wrap, inner_of, static_fields, wrap_transparent
+from .compose import grouped, parts, require_mode, run_under
+from .mode import Mode
 
 _REBUILDING = frozenset({"empty", "empty_strided", "new_empty", "clone", "_conj_physical", "neg"})
 
@@ -25,17 +28,17 @@ class _Wrapping(Mode):
     _sk_keeps_values = True
 
     def __init__(self, example: Any) -> None:
-        self.spec, self.statics = example._sk_spec, statics_of(example)
+        self.spec, self.statics = example._sk_spec, static_fields(example)
 
     def dispatch(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        plan = plan_of(op)
-        out = plan.call(*args, **kwargs)
+        schema = schema_of(op)
+        out = schema.call(*args, **kwargs)
         # torch itself detaches a tensor to read its memory or to save it, and expects its class.
-        if plan.name == "detach" or (plan.is_view and not can_wrap(args[0])):
+        if schema.name == "detach" or (schema.is_view and not can_wrap(args[0])):
             return out
         # torch insists on a plain tensor there, and a copied wrapper must not gain a layer.
-        if plan.name in _REBUILDING and any(
-            id(f.f_code) in _torch.REBUILDING_CODE for f in _frames()
+        if schema.name in _REBUILDING and any(
+            id(f.f_code) in callers.REBUILDING_CODE for f in _frames()
         ):
             return out
 
@@ -46,13 +49,13 @@ class _Wrapping(Mode):
                 if any(self.spec.cls in layers(given) for given in tensors_in(args, kwargs)):
                     return t
                 # An enclosing block wrapped it, and the innermost decides.
-                t = inner_of(raised(t, self.spec))
-            made = in_order(wrap(self.spec, t, self.statics))
-            return as_view_of(made, args[0]) if plan.is_view else made
+                t = inner_of(move_outermost(t, self.spec))
+            made = sort_layers(wrap_transparent(self.spec, t, self.statics))
+            return as_view_of(made, args[0]) if schema.is_view else made
 
-        if not plan.written:
+        if not schema.written:
             return map_tensors(wrapped, out)
-        targets = plan.targets(args, kwargs)
+        targets = schema.targets(args, kwargs)
         return map_tensors(lambda t: t if any(t is old for old in targets) else wrapped(t), out)
 
     def __repr__(self) -> str:
@@ -77,13 +80,13 @@ def wrapping(cls: type, /, **fields: Any) -> Mode:
             f"sk.wrapping was given `{inner}`, the field of {cls.__name__} that holds each new "
             "tensor.\nPass only its static fields."
         )
-    _torch.allow_in_flex_attention(cls)
+    _compat.allow_in_flex_attention(cls)
     # The constructor checks the fields and fills in their defaults.
     return _Wrapping(cls(**{inner: torch.empty(0)}, **fields))
 
 
 @tensor(name="subclasskit.ModeTensor")
-class ModeTensor(Wrapper):
+class ModeTensor(Wrapper, OperatorRunner):
     """A transparent wrapper whose operators run under a mode, once, inside or outside its block."""
 
     elem: torch.Tensor
@@ -103,7 +106,7 @@ class ModeTensor(Wrapper):
         memo.setdefault(id(self.under), self.under)
         return super().__deepcopy__(memo)
 
-    def _sk_run(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
+    def _sk_run_operator(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
         busy = _modes_handling_an_operator()
         modes = [mode for mode in parts(self.under) if id(mode) not in busy]
         return run_under(grouped(modes), (), op, args, kwargs)

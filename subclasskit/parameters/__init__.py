@@ -1,8 +1,8 @@
 """Annotations: data and methods on an `nn.Parameter`."""
 
-from .combining import combine
-from .defining import parameter, register
-from .state import annotations_of, strip
-from .state import apply_annotations as apply_annotations
+from .annotations import annotations_of, strip
+from .annotations import apply_annotations as apply_annotations
+from .class_cache import combine
+from .parameter import parameter, register
 
 __all__ = ["annotations_of", "combine", "parameter", "register", "strip"]

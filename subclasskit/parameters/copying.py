@@ -7,24 +7,24 @@ from typing import Any
 
 import torch
 
-from .. import registry
+from .._core import registry
 from ..errors import ArgumentError
-from .combining import parts_of
-from .state import (
+from .annotations import (
     add_classes,
     annotations_of,
     apply_annotations,
-    bare,
     extra_attributes,
     set_requires_grad,
+    without_annotations,
 )
+from .class_cache import parts_of
 
 VERSION = 1
 
 
 def detached(t: torch.Tensor) -> torch.Tensor:
     """A new tensor on the same memory, with the class and attributes of `t` and no gradient."""
-    out = bare(t)
+    out = without_annotations(t)
     extras = extra_attributes(t, out)
     apply_annotations(out, annotations_of(t))
     vars(out).update(extras)
@@ -40,7 +40,7 @@ def shallow_copy(self: torch.Tensor) -> torch.Tensor:
 def deep_copy(self: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
     if id(self) in memo:
         return memo[id(self)]
-    data, parts = bare(self), parts_of(type(self))
+    data, parts = without_annotations(self), parts_of(type(self))
     out = data.clone() if parts.host is None else copy.deepcopy(data, memo)
     set_requires_grad(out, self.requires_grad)
     # Before the fields are copied, since one of them may lead back to this parameter.
@@ -52,7 +52,7 @@ def deep_copy(self: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
 
 
 def reduce(self: torch.Tensor, protocol: Any) -> tuple[Any, ...]:
-    data = bare(self)
+    data = without_annotations(self)
     record = {
         "version": VERSION,
         "data": data,

@@ -13,9 +13,9 @@ from mypy import nodes, types
 from mypy.plugin import ClassDefContext, Plugin
 from mypy.plugins.common import add_method_to_class
 
-from .. import _torch
+from .. import _compat
 
-_DECORATOR = "subclasskit.parameters.defining.parameter"
+_DECORATOR = "subclasskit.parameters.parameter.parameter"
 _KEY = "subclasskit"
 
 
@@ -38,7 +38,7 @@ def _add_constructor(ctx: ClassDefContext) -> bool:
 
     flag = types.UnionType([ctx.api.named_type("builtins.bool"), types.NoneType()])
     parameters: list[tuple[str, types.Type | None, nodes.ArgKind]] = [
-        ("data", ctx.api.named_type(f"{_torch.TENSOR_MODULE}.Tensor"), nodes.ARG_OPT),
+        ("data", ctx.api.named_type(f"{_compat.TENSOR_MODULE}.Tensor"), nodes.ARG_OPT),
         ("requires_grad", flag, nodes.ARG_OPT),
     ]
     for name, kind in kinds.items():

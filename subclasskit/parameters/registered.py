@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from .. import _torch
-from .combining import is_registered, name_clash, parts_of
-from .constructing import construct, is_accelerate
-from .state import add_classes, is_bookkeeping, set_class
+from .._compat import callers
+from .annotations import add_classes, is_bookkeeping, set_class
+from .class_cache import is_registered, name_clash, parts_of
+from .construction import construct, is_accelerate
 
 _CONSTRUCTING: ContextVar[type | None] = ContextVar("constructing", default=None)
 
@@ -32,7 +32,7 @@ def _metaclass(original: type) -> type:
 
 
 def _call(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    caller = _torch.caller_frame()
+    caller = callers.caller_frame()
     if is_accelerate(caller) and len(args) == 1:
         # It passes the instance's attributes or nothing, whatever the constructor takes.
         return construct(cls, args, kwargs, caller)

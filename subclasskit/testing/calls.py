@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .. import _compat
 from .outcomes import Skip, Wrong, describe
 from .subject import Subject, replica
 from .values import is_plain, leaves, metadata_difference
@@ -60,7 +60,7 @@ class _Run:
                 # Autograd allows no write to a leaf.
                 operand = operand.clone() if id(sample) in targets else operand
             self.operands.append(operand)
-        self.versions = [_torch.version_of(t) for t in self.operands]
+        self.versions = [_compat.version_of(t) for t in self.operands]
         self.results = list(leaves(call.on(self.operands)))
 
     def gradients(self, cotangents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
@@ -151,7 +151,7 @@ def _compare_forward(
     for index, (got, wanted) in enumerate(zip(actual.operands, expected.operands, strict=True)):
         what, old = f"after the call, operand {index}", before[index]
         # Batch norm updates its statistics without counting a write.
-        if _torch.version_of(wanted) == expected.versions[index] and _unchanged(wanted, old):
+        if _compat.version_of(wanted) == expected.versions[index] and _unchanged(wanted, old):
             subject.same(what, got, wanted, exact=True)
             continue
         written[id(wanted)] = got

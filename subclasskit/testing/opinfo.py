@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch
+from .._compat import opinfo
 from ..errors import ArgumentError, SubclassError
 from . import isolation
 from .calls import Call, compare_call
@@ -90,7 +90,7 @@ class Sweep:
     def tasks(
         self, subject: Subject, names: list[str] | Callable[[str], bool] | None, prefix: str = ""
     ) -> list[isolation.Task]:
-        entries = {entry.full_name: entry for entry in _torch.opinfo_database()}
+        entries = {entry.full_name: entry for entry in opinfo.opinfo_database()}
         return [
             (prefix + name, functools.partial(self._entry, subject, prefix + name, entries[name]))
             for name in _select(list(entries), names)
@@ -148,7 +148,7 @@ class Sweep:
             call = dataclasses.replace(call, function=entry.inplace_variant, target=sample.input)
         elif self.variant == "out":
             call = _with_out(call)
-        if _torch.leaves_output_uninitialised(entry):
+        if opinfo.leaves_output_uninitialised(entry):
             call = dataclasses.replace(call, defined=0)
         elif entry.name in _GROWS_UNINITIALISED:
             call = dataclasses.replace(call, defined=sample.input.numel())

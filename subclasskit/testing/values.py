@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .. import _torch, wrappers
+from .. import _compat, wrappers
 from ..errors import SubclassError
 
 # Wide enough for another order of summation, or for casting the fields and not their product.
@@ -29,8 +29,8 @@ def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
 
 def peel(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` with at least its outermost subclass taken off."""
-    if not _torch.overrides_dispatch(tensor):
-        return _torch.as_plain_tensor(tensor)
+    if not _compat.overrides_dispatch(tensor):
+        return _compat.as_plain_tensor(tensor)
     if wrappers.layers(tensor):
         return wrappers.materialize(tensor)
     kind = type(tensor)

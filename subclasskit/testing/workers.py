@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from .. import _torch
+from .. import _compat
 from ..wrappers import Wrapper
 from .outcomes import describe
 
@@ -113,7 +113,7 @@ def _flush() -> None:
 
 def _fork(job: Job, pipe: Connection, callers_end: Connection) -> int:
     # Every worker needs this, and it takes seconds; forks inherit it.
-    _torch.import_compiler()
+    _compat.import_compiler()
     # Whatever is still buffered would otherwise be printed by both processes.
     _flush()
     with warnings.catch_warnings():
@@ -138,7 +138,7 @@ def _pickled(job: Job) -> bytes:
     class Pickler(Base):
         def reducer_override(self, value: object) -> Any:
             # A class that is sent by value takes along the operators that it mentions.
-            if (name := _torch.operator_path(value)) is not None:
+            if (name := _compat.operator_path(value)) is not None:
                 return pkgutil.resolve_name, (f"torch:ops.{name}",)
             # But not its rules, and checking it without them would pass a wrong one.
             if isinstance(value, type) and issubclass(value, Wrapper) and is_local(value):

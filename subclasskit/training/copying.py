@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core import pytree
 from ..errors import ArgumentError
 from ..parameters import annotations_of, apply_annotations
-from . import trees
 
 _ALIASES = {"ref": "reference", "clone": "copy", "deepclone": "deepcopy"}
 
@@ -63,14 +63,14 @@ class Copier:
 def hand_over(old: torch.Tensor, new: torch.Tensor, take: Callable[[Any], Any]) -> None:
     """Gives `new` the annotations of `old`, which operators drop. It keeps its history."""
     if annotations := annotations_of(old):
-        apply_annotations(new, trees.map_leaves(take, annotations))
+        apply_annotations(new, pytree.tree_map(take, annotations))
     elif type(new) in (torch.Tensor, nn.Parameter) and _is_bare_subclass(type(old)):
         new.__class__ = type(old)
     else:
         return
     for key, value in vars(old).items():
         if key not in vars(new) and not key.startswith(("_sk_", "__")):
-            vars(new)[key] = trees.map_leaves(take, value)
+            vars(new)[key] = pytree.tree_map(take, value)
 
 
 def _is_bare_subclass(cls: type) -> bool:

@@ -11,9 +11,9 @@ from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
 
-from .. import _torch
+from .. import _compat
+from .._core import pytree
 from ..errors import SubclassError
-from . import trees
 from .footprints import Footprints
 
 
@@ -54,9 +54,9 @@ def _inspect(node: Any, memory: Footprints, found: Survey) -> None:
         found.accumulators[id(node.variable)] = node
         return
     any_packed = False
-    for saved, packed in _torch.saved_by_node(node):
+    for saved, packed in _compat.saved_by_node(node):
         any_packed |= packed
-        for tensor in trees.tensors(saved).values() if packed else [saved]:
+        for tensor in pytree.tensors_by_path(saved).values() if packed else [saved]:
             if tensor is None:
                 continue
             if owners := memory.owners(tensor):
@@ -100,11 +100,13 @@ class StaleReads(TorchFunctionMode):
         return out
 
     def _follow(self, name: str, arguments: Any, out: Any) -> None:
-        results = list(trees.tensors(arguments[0][0] if name == "__setitem__" else out).values())
+        results = list(
+            pytree.tensors_by_path(arguments[0][0] if name == "__setitem__" else out).values()
+        )
         reads_values = results or name in self._GIVE_VALUES
         if not reads_values or name.endswith("_like") or name.startswith("new_"):
             return
-        for tensor in trees.tensors(arguments).values():
+        for tensor in pytree.tensors_by_path(arguments).values():
             known = self.derived.get(id(tensor))
             source = known[1] if known else min(self.updated.owners(tensor), default=None)
             if source is None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from .. import _torch
+from .. import _compat
 from ..errors import ArgumentError
 
 
@@ -56,7 +56,7 @@ class JointOptimizer(Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """In torch's usual format, with the parameters numbered through all the groups."""
-        for hook in _torch.optimizer_hooks(self, "state_dict_pre"):
+        for hook in _compat.optimizer_hooks(self, "state_dict_pre"):
             hook(self)
         joint: dict[str, Any] = {"state": {}, "param_groups": []}
         offset = 0
@@ -68,14 +68,14 @@ class JointOptimizer(Optimizer):
             joint["param_groups"] += own.pop("param_groups")
             joint |= own
             offset += len(numbers)
-        for hook in _torch.optimizer_hooks(self, "state_dict_post"):
+        for hook in _compat.optimizer_hooks(self, "state_dict_post"):
             joint = hook(self, joint) or joint
         return joint
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Loads all the optimizers, or none."""
         state_dict = dict(state_dict)
-        for hook in _torch.optimizer_hooks(self, "load_state_dict_pre"):
+        for hook in _compat.optimizer_hooks(self, "load_state_dict_pre"):
             state_dict = hook(self, state_dict) or state_dict
         groups = list(state_dict.get("param_groups", []))
         ours, theirs = ([len(g["params"]) for g in each] for each in (self.param_groups, groups))
@@ -94,7 +94,7 @@ class JointOptimizer(Optimizer):
             for part, attributes in zip(self._parts, before, strict=True):
                 vars(part).update(attributes)
             raise
-        for hook in _torch.optimizer_hooks(self, "load_state_dict_post"):
+        for hook in _compat.optimizer_hooks(self, "load_state_dict_post"):
             hook(self)
 
 

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
+from .._compat import distributed
 from ..errors import ArgumentError, SubclassError
+from .ddp_amp_guards import Surroundings, reduced_by
 from .factories import Factory, build, places_in
 from .footprints import Footprints
 from .graphs import Survey, survey
 from .joint import JointOptimizer, parameters_of
 from .stepping import EarlySteps, Entry
-from .surroundings import Surroundings, reduced_by
 
 
 class ModuleOptimizer(JointOptimizer):
@@ -69,7 +70,7 @@ class ModuleOptimizer(JointOptimizer):
         keys = ("clip_value", "_model", "_places", "_surroundings")
         return super().__getstate__() | {key: vars(self)[key] for key in keys}
 
-    @_torch.compiler_disabled
+    @_compat.disable_dynamo
     def backward(
         self,
         loss: torch.Tensor | Sequence[torch.Tensor],
@@ -168,7 +169,7 @@ class ModuleOptimizer(JointOptimizer):
 
     def _has_step_hooks(self) -> bool:
         """Whether some hook expects to be called once, with all the gradients in place."""
-        hooks = _torch.optimizer_hooks
+        hooks = _compat.optimizer_hooks
         inner = (hooks(part, "step_pre") + hooks(part, "step_post") for part in self._parts)
         return bool(hooks(self, "step_pre")) or any(inner)
 
@@ -176,13 +177,13 @@ class ModuleOptimizer(JointOptimizer):
 def _independent(entries: Mapping[int, Entry], graph: Survey, memory: Footprints) -> list[Entry]:
     """The parameters that can be updated during backward. The rest get an ordinary step after."""
     params = [entry.param for entry in entries.values()]
-    linked = memory.shared() | _torch.sharing_a_write_count(params)
+    linked = memory.shared() | _compat.sharing_a_version_counter(params)
     return [
         entry
         for key, entry in entries.items()
         if key in graph.accumulators
         and key not in linked
-        and not _torch.is_fsdp1_parameter(entry.param)
+        and not distributed.is_fsdp1_parameter(entry.param)
     ]
 
 

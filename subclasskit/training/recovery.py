@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core import pytree
 from ..errors import ArgumentError
 from ..parameters import annotations_of
-from . import trees
 from .copying import Copier, hand_over
 from .targets import Container, checked, is_module_state, is_optimizer, named_containers, present
 
@@ -57,8 +57,8 @@ def _writes(target: Any, state: Any, name: str) -> Iterator[Write]:
                 f"recover_state_dict: {name} cannot be replaced, as no list or dict holds it.\n"
                 "Keep it in one, or use the tensors of the state directly."
             )
-    elif (own := trees.children(target)) is not None:
-        new = trees.children(state) or {}
+    elif (own := pytree.children(target)) is not None:
+        new = pytree.children(state) or {}
         _check_keys(own, new, lambda key: f"{name}[{key!r}]")
         for key, item in own.items():
             if isinstance(item, torch.Tensor) and isinstance(target, MutableMapping | list):
@@ -120,12 +120,12 @@ def _check_ties(named: dict[str, Any], given: tuple[Container, ...]) -> None:
 
 def _check_optimizer_state(optimizer: Any, state: Any) -> None:
     name, current = type(optimizer).__name__, optimizer.state_dict()
-    if is_module_state(state) or trees.children(state) is None:
+    if is_module_state(state) or pytree.children(state) is None:
         raise _misfit(name, f"was given a {type(state).__name__}")
-    own, new = trees.children(current) or {}, trees.children(state) or {}
+    own, new = pytree.children(current) or {}, pytree.children(state) or {}
     _check_keys(own, new, lambda key: f"entry {key!r} of {name}'s state")
     for key in own:
-        ours, theirs = trees.tensors(own[key]), trees.tensors(new[key])
+        ours, theirs = pytree.tensors_by_path(own[key]), pytree.tensors_by_path(new[key])
         label = f"{{}} in entry {key!r} of {name}'s state".format
         # State appears at the first step: for a whole group in TorchOpt, by parameter in torch.
         if ours and theirs and not isinstance(optimizer, torch.optim.Optimizer):

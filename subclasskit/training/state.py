@@ -11,9 +11,9 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
+from .._core import pytree
 from ..errors import ArgumentError
-from . import trees
 from .copying import Copier
 from .targets import (
     Container,
@@ -76,7 +76,7 @@ def extract_state_dict(
             visual = _visual_contents(item, visual_prefix) if enable_visual else None
             return _copy_state(ModuleState(params, buffers, visual, detach_buffers), copier)
         if is_optimizer(item):
-            return trees.map_leaves(copier, item.state_dict())
+            return pytree.tree_map(copier, item.state_dict())
         return copier(item)
 
     if is_module_state(target):
@@ -84,7 +84,7 @@ def extract_state_dict(
         buffers = state.buffers if with_buffers else ()
         detach = detach_buffers or state.detach_buffers
         return _copy_state(state._replace(buffers=buffers, detach_buffers=detach), copier)
-    return trees.map_leaves(extract, target)
+    return pytree.tree_map(extract, target)
 
 
 def module_clone(
@@ -99,7 +99,7 @@ def module_clone(
     # deepcopy uses what its memo holds, so every reference to a tensor, such as an LSTM's list of
     # its weights, gets the same copy.
     memo: dict[int, Any] = {}
-    objects = [item for _, item in trees.leaves(target) if has_state(item)]
+    objects = [item for _, item in pytree.tree_leaves_with_path(target) if has_state(item)]
     for item in objects:
         if isinstance(item, nn.Module):
             params, buffers = extract_module_containers(item)
@@ -107,11 +107,13 @@ def module_clone(
             for own, new in zip(params + buffers, taken.params + taken.buffers, strict=True):
                 memo.update({id(own[key]): tensor for key, tensor in new.items()})
         else:
-            memo.update({id(t): copier(t) for t in trees.tensors(item.state_dict()).values()})
+            memo.update(
+                {id(t): copier(t) for t in pytree.tensors_by_path(item.state_dict()).values()}
+            )
     for item in objects:
         for part in item.modules() if isinstance(item, nn.Module) else [item]:
             # deepcopy refuses a tensor that has a history, such as the weight under weight_norm.
-            for tensor in trees.tensors(getattr(part, "__dict__", {})).values():
+            for tensor in pytree.tensors_by_path(getattr(part, "__dict__", {})).values():
                 if not tensor.is_leaf and id(tensor) not in memo:
                     memo[id(tensor)] = copier(tensor)
 
@@ -134,20 +136,20 @@ def module_clone(
                         new[key] = memo[id(tensor)]
         return twin
 
-    return trees.map_leaves(clone, target)
+    return pytree.tree_map(clone, target)
 
 
 def stop_gradient(target: Any) -> None:
     """Cuts every tensor of `target` from its history, in place, and keeps `requires_grad`."""
-    for _, item in trees.leaves(checked(target, "stop_gradient")):
+    for _, item in pytree.tree_leaves_with_path(checked(target, "stop_gradient")):
         if isinstance(item, nn.Module):
             params, buffers = extract_module_containers(item)
             item = [present(container) for container in params + buffers]
         elif is_optimizer(item):
             item = item.state_dict()
-        for tensor in trees.tensors(item).values():
+        for tensor in pytree.tensors_by_path(item).values():
             if not tensor.is_leaf:
-                _torch.detach_in_place(tensor)
+                _compat.detach_in_place(tensor)
                 tensor.requires_grad_()
 
 

@@ -13,7 +13,7 @@ import torch
 from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
-from .. import _torch
+from .. import _compat
 from ..errors import SubclassError
 from .footprints import Footprints
 from .graphs import StaleReads, Survey
@@ -82,7 +82,7 @@ class EarlySteps:
 
     def _begin(self, _: Any) -> None:
         if self._backward_id is None:
-            self._backward_id = _torch.running_backward_id()
+            self._backward_id = _compat.current_graph_task_id()
 
     def _watch(self, node: Node, hooks: contextlib.ExitStack) -> None:
         self._watching = True
@@ -100,7 +100,7 @@ class EarlySteps:
     def _done(self, node: Node, units: list[_Unit], *_: Any) -> None:
         with self._lock:
             for unit in units:
-                if _torch.running_backward_id() != self._backward_id:
+                if _compat.current_graph_task_id() != self._backward_id:
                     # A backward nested in a custom function: more may follow, so wait to the end.
                     unit.entries.clear()
                 unit.waiting.discard(node)
@@ -163,7 +163,7 @@ def _step_only(optimizer: Optimizer, entries: list[Entry]) -> None:
 def _numbers(holder: dict[str, Any]) -> dict[str, object]:
     """What would show a counter or a running statistic that is not kept per parameter."""
     return {
-        key: (id(value), _torch.version_of(value)) if isinstance(value, torch.Tensor) else value
+        key: (id(value), _compat.version_of(value)) if isinstance(value, torch.Tensor) else value
         for key, value in holder.items()
         if isinstance(value, int | float | torch.Tensor) and not isinstance(value, bool)
     }

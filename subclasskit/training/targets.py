@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .. import _torch
+from .. import _compat
+from .._core import pytree
 from ..errors import ArgumentError
-from . import trees
 
 Container = dict[str, torch.Tensor]
 
@@ -41,7 +41,7 @@ def is_module_state(item: object) -> bool:
 def checked(target: Any, caller: str) -> Any:
     if isinstance(target, Iterator | MappingView):
         return list(target)  # type: ignore[arg-type]
-    if isinstance(target, torch.Tensor) or has_state(target) or trees.children(target) is not None:
+    if isinstance(target, torch.Tensor) or has_state(target) or pytree.children(target) is not None:
         return target
     raise ArgumentError(
         f"{caller}: `target` is a {type(target).__name__}.\nPass a module, a ModuleState, a tree "
@@ -52,7 +52,10 @@ def checked(target: Any, caller: str) -> Any:
 def named_containers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     params, buffers = {}, {}
     for name, part in module.named_modules():
-        own_params, own_buffers = _torch.tensor_table(part, True), _torch.tensor_table(part, False)
+        own_params, own_buffers = (
+            _compat.tensor_table(part, True),
+            _compat.tensor_table(part, False),
+        )
         if len(own_params):
             params[name] = own_params
         if len(own_buffers):

@@ -1,15 +1,15 @@
 """Wrapper tensors: operator behaviour that composes by nesting."""
 
-from .base import Wrapper
-from .copying import Parts as Parts
-from .copying import put_together as put_together
-from .copying import take_apart as take_apart
-from .definition import tensor
-from .implementing import implements
+from .copying import WrapperState as WrapperState
+from .copying import wrapper_from_state as wrapper_from_state
+from .copying import wrapper_state as wrapper_state
+from .dispatch.registration import implements
+from .encoded.fallback_tracking import fallbacks, strict
 from .inspection import fields_of, is_transparent, layers, materialize
 from .inspection import rewrap as rewrap
-from .shells import is_wrapper as is_wrapper
-from .watching import fallbacks, strict
+from .tensor import tensor
+from .wrapper import Wrapper
+from .wrapper_base import is_wrapper as is_wrapper
 
 __all__ = [
     "Wrapper",

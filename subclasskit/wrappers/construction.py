@@ -7,17 +7,28 @@ from typing import Any
 
 import torch
 
-from .. import _torch, fields
+from .. import _compat
+from .._core import fields
+from .._core.op_schema import Args, Kwargs
+from .._core.pytree import tensors_in
 from ..errors import ArgumentError, DefinitionError
-from ..operators import Args, Kwargs, tensors_in
-from . import gradients
-from .forms import draft
-from .shells import Shell, Spec, attributes_of, become, can_wrap, is_traced, values_of, wrap
+from . import autograd
+from .encoded.meta_inference import draft
+from .wrapper_base import (
+    WrapperBase,
+    WrapperSpec,
+    attributes_of,
+    become,
+    can_wrap,
+    field_values,
+    is_traced,
+    wrap_transparent,
+)
 
 Tensor = torch.Tensor
 
 
-def construct(cls: type[Shell], args: Args, kwargs: Kwargs) -> Shell:
+def construct(cls: type[WrapperBase], args: Args, kwargs: Kwargs) -> WrapperBase:
     spec = vars(cls).get("_sk_spec")
     if spec is None:
         raise DefinitionError(
@@ -35,26 +46,26 @@ def construct(cls: type[Shell], args: Args, kwargs: Kwargs) -> Shell:
         raise ArgumentError(
             f"Every tensor field of {spec.name} is None, so it has no device.\nPass at least one."
         )
-    if gradients.is_recorded(tensors.values()):
+    if autograd.is_recorded(tensors.values()):
         # A write to the wrapper would change the value of a field but not its history.
         values |= {name: t.clone() for name, t in tensors.items() if not _is_made_of_leaves(t)}
-    return gradients.build(spec, values)
+    return autograd.build(spec, values)
 
 
 def _is_made_of_leaves(t: Tensor) -> bool:
     """Such a field is not copied, so a write reaches the parameters of nested exposed wrappers."""
     if t.grad_fn is None:
         return True
-    built = isinstance(t, Shell) and gradients.is_as_built(t)
+    built = isinstance(t, WrapperBase) and autograd.is_as_built(t)
     return built and all(map(_is_made_of_leaves, t.__dict__["_sk_live"].values()))
 
 
-def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
+def _post_init(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
     """The fields after the user's `__post_init__`."""
     # An encoded wrapper has no shape yet: the hook may be there to reject these very fields.
     w: Any = draft(spec, values)
     if spec.transparent and len(values) == len(spec.names):
-        w = wrap(spec, values[spec.inner], values)
+        w = wrap_transparent(spec, values[spec.inner], values)
         w._sk_is_draft = True
     w.__post_init__()
     for name in spec.names:
@@ -70,32 +81,31 @@ def _post_init(spec: Spec, values: dict[str, Any]) -> dict[str, Any]:
                 "or a parameter would lack it.\nDeclare it with dataclasses.field(init=False), or "
                 "make it a property."
             )
-    return values_of(w)
+    return field_values(w)
 
 
-def replace_field(w: Shell, name: str, value: Any) -> None:
+def replace_field(w: WrapperBase, name: str, value: Any) -> None:
     """What `w.field = value` does for a tensor field. Views of `w` keep the old one."""
     spec = w._sk_spec
     _check(spec, {name: value})
-    if value is not None and gradients.is_recorded([value]) and not is_traced(value):
+    if value is not None and autograd.is_recorded([value]) and not is_traced(value):
         raise ArgumentError(
             f"{spec.name}.{name} was assigned a tensor that requires grad, which no gradient would "
             f"reach.\nBuild a new {spec.name} from it, use sk.expose, or assign its `.detach()`."
         )
     if spec.transparent and not is_traced(value):
-        become(w, wrap(spec, value, w.__dict__))
+        become(w, wrap_transparent(spec, value, w.__dict__))
     w.__dict__[name] = value
     w.__dict__.pop("_sk_live", None)
 
 
-def _check(spec: Spec, values: Mapping[str, Any]) -> None:
+def _check(spec: WrapperSpec, values: Mapping[str, Any]) -> None:
     for field in spec.fields:
         if field.name not in values:
             continue
         value, name = values[field.name], f"{spec.name}.{field.name}"
         if not field.is_tensor:
-            inside = [*value.values()] if isinstance(value, dict) else [value]
-            if next(tensors_in(inside, {}), None) is not None:
+            if isinstance(value, Tensor | list | tuple | dict) and tensors_in(value):
                 raise ArgumentError(
                     f"{name} was given a tensor, but it is a static field, which casts, moves and "
                     "gradients would pass by.\nDeclare it as torch.Tensor, or pass a number."
@@ -106,7 +116,7 @@ def _check(spec: Spec, values: Mapping[str, Any]) -> None:
                     f"{name} is a tensor field, but was given a {type(value).__name__}.\n"
                     "Pass a torch.Tensor."
                 )
-        elif _torch.is_functorch_wrapped(value):
+        elif _compat.is_functorch_wrapped(value):
             raise ArgumentError(
                 f"{name} was given a tensor that torch.func is transforming, and the transform "
                 f"cannot see inside a wrapper.\nBuild the {spec.name} first and pass it in."

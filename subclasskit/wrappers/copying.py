@@ -8,42 +8,52 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import registry
+from .._core import registry
 from ..errors import ArgumentError
-from .forms import device_of
-from .shells import Form, Shell, Spec, attributes_of, form_of, make, rebuilt, values_of, wrap
+from .encoded.meta_inference import device_of
+from .wrapper_base import (
+    TensorMeta,
+    WrapperBase,
+    WrapperSpec,
+    attributes_of,
+    field_values,
+    make,
+    meta_of,
+    rebuilt,
+    wrap_transparent,
+)
 
 
-class Parts(NamedTuple):
+class WrapperState(NamedTuple):
     cls: type
     values: dict[str, Any]
     # The metadata of an encoded wrapper. These keys are in saved files: add to them only.
     form: dict[str, Any]
 
 
-def take_apart(w: Shell) -> Parts:
+def wrapper_state(w: WrapperBase) -> WrapperState:
     spec, base = w._sk_spec, w._sk_base
     form: dict[str, Any] = {}
     if not spec.transparent:
         form = {"dtype": w.dtype, "shape": list(w.shape), "stride": list(w.stride())}
     if base is not None:
-        form |= dict(zip(("offset", "conj", "neg"), form_of(w)[4:], strict=True))
+        form |= dict(zip(("offset", "conj", "neg"), meta_of(w)[4:], strict=True))
         form |= {
             "base_dtype": base.dtype,
             "base_shape": list(base.shape),
             "base_stride": list(base.stride),
         }
-    return Parts(spec.cls, values_of(w), form)
+    return WrapperState(spec.cls, field_values(w), form)
 
 
-def put_together(parts: Parts) -> Shell:
+def wrapper_from_state(parts: WrapperState) -> WrapperBase:
     """The wrapper that `take_apart` was given. Fields that its class gained since get defaults."""
     cls, form = parts.cls, parts.form
     if registry.kind_of(cls) != "wrapper":
         raise ArgumentError(
             f"{cls!r} was saved as a wrapper, but is not one now.\nDefine it with @sk.tensor."
         )
-    spec: Spec = cls._sk_spec  # type: ignore[attr-defined]
+    spec: WrapperSpec = cls._sk_spec  # type: ignore[attr-defined]
     values = _completed(spec, parts.values)
     if spec.transparent != (not form):
         was, now = ("transparent", "encoded") if not form else ("encoded", "transparent")
@@ -52,13 +62,13 @@ def put_together(parts: Parts) -> Shell:
             "Load it with the class as it was, and convert it."
         )
     if spec.transparent:
-        return wrap(spec, values[spec.inner], values)
+        return wrap_transparent(spec, values[spec.inner], values)
 
     device = device_of(spec, values)
-    own = Form(torch.Size(form["shape"]), tuple(form["stride"]), form["dtype"], device)
+    own = TensorMeta(torch.Size(form["shape"]), tuple(form["stride"]), form["dtype"], device)
     if "base_shape" not in form:
         return make(spec, own, values)
-    base = Form(
+    base = TensorMeta(
         torch.Size(form["base_shape"]), tuple(form["base_stride"]), form["base_dtype"], device
     )
     return make(
@@ -66,7 +76,7 @@ def put_together(parts: Parts) -> Shell:
     )
 
 
-def _completed(spec: Spec, saved: Mapping[str, Any]) -> dict[str, Any]:
+def _completed(spec: WrapperSpec, saved: Mapping[str, Any]) -> dict[str, Any]:
     for name in saved:
         if name not in spec.names:
             raise ArgumentError(
@@ -91,9 +101,11 @@ def _completed(spec: Spec, saved: Mapping[str, Any]) -> dict[str, Any]:
     return values
 
 
-def rebuild_wrapper(state: dict[str, Any]) -> Shell:
+def rebuild_wrapper(state: dict[str, Any]) -> WrapperBase:
     """What pickles call. Its name, its module and the keys of `state` are in saved files."""
-    w = put_together(Parts(registry.resolve(state["class"]), state["values"], state["form"]))
+    w = wrapper_from_state(
+        WrapperState(registry.resolve(state["class"]), state["values"], state["form"])
+    )
     w.__dict__.update(state["attributes"])
     return w.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
 
@@ -101,8 +113,8 @@ def rebuild_wrapper(state: dict[str, Any]) -> Shell:
 torch.serialization.add_safe_globals([rebuild_wrapper])
 
 
-def reduce(w: Shell) -> tuple[Any, ...]:
-    cls, values, form = take_apart(w)
+def reduce(w: WrapperBase) -> tuple[Any, ...]:
+    cls, values, form = wrapper_state(w)
     state = {
         "class": registry.reference(cls),
         "values": values,
@@ -113,20 +125,20 @@ def reduce(w: Shell) -> tuple[Any, ...]:
     return rebuild_wrapper, (state,)
 
 
-def shallow_copy(w: Shell) -> Shell:
+def shallow_copy(w: WrapperBase) -> WrapperBase:
     twin = rebuilt(w, {})
     twin.__dict__.update(attributes_of(w))
     twin.requires_grad_(w.requires_grad)
     return twin
 
 
-def deep_copy(w: Shell, memo: dict[int, Any]) -> Shell:
+def deep_copy(w: WrapperBase, memo: dict[int, Any]) -> WrapperBase:
     if not w.is_leaf:
         raise ArgumentError(
             f"This {w._sk_spec.name} is the result of recorded operators, and like any such tensor "
             "cannot be deep-copied.\nCopy its `.detach()`, or use `.clone()`."
         )
-    twin = memo[id(w)] = rebuilt(w, {n: copy.deepcopy(v, memo) for n, v in values_of(w).items()})
+    twin = memo[id(w)] = rebuilt(w, {n: copy.deepcopy(v, memo) for n, v in field_values(w).items()})
     twin.__dict__.update({n: copy.deepcopy(v, memo) for n, v in attributes_of(w).items()})
     twin.requires_grad_(w.requires_grad)
     # torch copies the gradient of a tensor, but not that of a parameter.

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 
 from ..errors import ArgumentError
-from .base import Wrapper
-from .shells import Shell, tensors_of, values_of, whole, wrap
+from .wrapper import Wrapper
+from .wrapper_base import WrapperBase, field_values, tensor_fields, view_base, wrap_transparent
 
 
 def _require_tensor(t: object, caller: str) -> None:
@@ -30,18 +30,18 @@ def materialize(t: torch.Tensor) -> torch.Tensor:
 def layers(t: torch.Tensor) -> list[type]:
     """The wrapper classes of `t`, outermost first; depth first if several fields are wrappers."""
     _require_tensor(t, "sk.layers")
-    if not isinstance(t, Shell):
+    if not isinstance(t, WrapperBase):
         return []
-    return [t._sk_spec.cls, *(cls for field in tensors_of(t).values() for cls in layers(field))]
+    return [t._sk_spec.cls, *(cls for field in tensor_fields(t).values() for cls in layers(field))]
 
 
 def fields_of(t: torch.Tensor) -> dict[str, Any]:
     """The fields of the outermost wrapper, by name. Those of a lazy view are its base's."""
-    if not isinstance(t, Shell):
+    if not isinstance(t, WrapperBase):
         raise ArgumentError(
             f"sk.fields_of: `t` is a {type(t).__name__}.\nPass an instance of an @sk.tensor class."
         )
-    return values_of(whole(t))
+    return field_values(view_base(t))
 
 
 def is_transparent(cls: type) -> bool:
@@ -52,4 +52,4 @@ def is_transparent(cls: type) -> bool:
 
 def rewrap(cls: type, inner: torch.Tensor, statics: Mapping[str, Any]) -> torch.Tensor:
     """A transparent wrapper with no checks and no gradient, for use inside dispatch."""
-    return wrap(cls._sk_spec, inner, statics)  # type: ignore[attr-defined]
+    return wrap_transparent(cls._sk_spec, inner, statics)  # type: ignore[attr-defined]

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 
 import subclasskit as sk
-from subclasskit.wrappers import is_wrapper, take_apart
+from subclasskit.wrappers import is_wrapper, wrapper_state
 
 
 class Kind(enum.Enum):
@@ -92,7 +92,7 @@ def bits(value):
     """A value in a form that compares equal only if types and bits are the same."""
     if isinstance(value, torch.Tensor):
         if is_wrapper(value):
-            return bits(tuple(take_apart(value)))
+            return bits(tuple(wrapper_state(value)))
         if value.is_meta:
             return value.dtype, value.shape
         flat = torch.empty(value.numel(), dtype=value.dtype)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import subclasskit as sk
-from subclasskit.models.checkpoints.container import TensorFile
+from subclasskit.serialization.safetensors_file import TensorFile
 from tests.models.stored import IDS, Holds, Net, Sharded, edited, header_of, holding, refused, state
 from tests.models.test_checkpoints import Stateful, dressed, exposed, on
 from tests.samples import Int8, Tagged

@@ -1,0 +1,14 @@
+"""Every private torch name that the package uses, and every difference between torch versions.
+
+The names of the modules below are used as `_compat.name`. `callers`, `distributed` and `opinfo`
+are imported by their own names, so that their users are easy to find.
+"""
+
+# ruff: noqa: F403
+from .autograd import *
+from .dispatcher import *
+from .dynamo import *
+from .module import *
+from .optim import *
+from .pytree import *
+from .tensor import *

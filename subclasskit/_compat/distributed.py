@@ -1,0 +1,84 @@
+"""DDP, FSDP, DTensor and c10d."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def is_fsdp1_parameter(param: torch.Tensor) -> bool:
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
+    """The parameters that a DistributedDataParallel reduces."""
+    return getattr(ddp, "_module_parameters", [])
+
+
+def ddp_is_reducing(ddp: Any) -> bool:
+    """Whether it has begun to reduce and still waits for some gradient."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def fsdp_compute_dtype(owner: Any) -> torch.dtype | None:
+    return owner.mp_policy.param_dtype
+
+
+def wait_for_collective(result: Any, written: Sequence[torch.Tensor]) -> None:
+    """Waits for a c10d operator, which returns its work last, or for a functional collective."""
+    work = result[-1] if isinstance(result, tuple) else result
+    if isinstance(work, torch.ScriptObject):
+        # NCCL returns no work for a call that is not asynchronous.
+        unboxed = torch.distributed.Work.unbox(work)
+        if unboxed is not None:
+            unboxed.wait()
+    else:
+        for tensor in written:
+            torch.ops._c10d_functional.wait_tensor(tensor)
+
+
+def register_dtensor_rule(
+    op: Any, choices: Callable[..., list[list[Any]]], is_valid: Callable[..., bool]
+) -> None:
+    """As `register_sharding`, which cannot reject a combination over several mesh dimensions.
+
+    `choices(*args)` lists, for one mesh dimension, the placement of the result and then of each
+    tensor argument. `is_valid(*args)` judges a whole combination. Both get specs for tensors.
+    """
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor._op_schema import OpStrategy, RuntimeSchemaInfo
+    from torch.distributed.tensor._ops.utils import expand_to_full_mesh_op_strategy
+
+    def strategy(schema: Any) -> Any:
+        given = schema.args_schema
+        places = [i for i, arg in enumerate(given) if isinstance(arg, OpStrategy)]
+
+        def with_specs(specs: Sequence[Any]) -> list[Any]:
+            by_place = dict(zip(places, specs, strict=True))
+            return [by_place.get(i, arg) for i, arg in enumerate(given)]
+
+        now = [given[i].strategies[0].output_spec for i in places]
+        every = expand_to_full_mesh_op_strategy(now[0].mesh, schema, choices(*with_specs(now)))
+        valid = [s for s in every.strategies if is_valid(*with_specs(s.input_specs or ()))]
+        return OpStrategy(valid)
+
+    # From 0 on, every argument that is not a tensor is part of the key of DTensor's cache.
+    propagator = DTensor._op_dispatcher.sharding_propagator
+    propagator.register_op_strategy(op, strategy, RuntimeSchemaInfo(static_argnum=0))
+
+
+def undo_start_of_sharding(module: nn.Module) -> bool:
+    """Whether `fully_shard` has marked the module, as it does before all else. Unmarks it."""
+    marks = {k: v for k, v in vars(module).items() if k.startswith("__composable_api_state_key")}
+    if not any("fully_shard" in mark for mark in marks.values()):
+        return False
+    for key in marks:
+        del vars(module)[key]
+    return True

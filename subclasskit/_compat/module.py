@@ -1,0 +1,141 @@
+"""The tables and hooks of an `nn.Module`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import nn
+
+from .binding import bind
+
+EXTRA_STATE_KEY = bind(lambda: nn.modules.module._EXTRA_STATE_KEY_SUFFIX)
+
+# The attributes under which `torch.compile` and `checkpoint_wrapper` hold a module.
+WRAPPED_MODULE_KEYS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def tensor_table(module: nn.Module, of_parameters: bool) -> dict[str, Any]:
+    return module._parameters if of_parameters else module._buffers
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def is_persistent(module: nn.Module, buffer: str) -> bool:
+    return buffer not in module._non_persistent_buffers_set
+
+
+def customizes_state_dict(module: nn.Module) -> bool:
+    cls = type(module)
+    return bool(
+        module._state_dict_hooks
+        or module._state_dict_pre_hooks
+        or cls._save_to_state_dict is not nn.Module._save_to_state_dict
+        or cls.state_dict is not nn.Module.state_dict
+    )
+
+
+def load_post_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._load_state_dict_post_hooks.values())
+
+
+def no_incompatible_keys() -> Any:
+    """The second argument of a post hook of `load_state_dict`, after a load that matched."""
+    return nn.modules.module._IncompatibleKeys([], [])
+
+
+def set_parameter_table(module: nn.Module, table: dict[str, Any]) -> None:
+    vars(module)["_parameters"] = table
+
+
+# Of a module's `__dict__`, which is several times quicker to read than its attributes.
+parameters_in = operator.itemgetter("_parameters")
+children_in = operator.itemgetter("_modules")
+
+
+class ModuleAlias(nn.Module):
+    """A module that stands in the place of another: same parameters, children, names and state.
+
+    A subclass supplies `_sk_converting`, the context in which `to` and its kin run.
+    """
+
+    _sk_module: nn.Module
+    _sk_converting: Callable[[], Any]
+    _SHARED = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set", "training")
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        for name in self._SHARED:
+            del self.__dict__[name]
+        self.__dict__["_sk_module"] = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_sk_")):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        return getattr(self._sk_module, name)
+
+    def _sk_owns(self, name: str) -> bool:
+        mine = name in self.__dict__ or hasattr(type(self), name) or name.startswith("_sk_")
+        return mine or "_sk_module" not in self.__dict__
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._sk_owns(name):
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self._sk_module, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._sk_owns(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._sk_module, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*object.__dir__(self), *dir(self._sk_module)})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # Module.__setstate__ would give the alias tables of its own.
+        self.__dict__.update(state)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        return self._sk_module.named_modules(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Any:
+        self._sk_module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        self._sk_module.apply(fn)
+        return self
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._sk_module[key]  # type: ignore[index]
+
+    def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        for hook in self._state_dict_pre_hooks.values():
+            hook(self, prefix, keep_vars)
+        module = self._sk_module
+        state = module.state_dict(destination=destination, prefix=prefix, keep_vars=keep_vars)
+        for hook in self._state_dict_hooks.values():
+            changed = hook(self, state, prefix, {})
+            state = state if changed is None else changed
+        return state
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(*args)
+        self._sk_module._load_from_state_dict(*args)
+
+    def _apply(self, fn: Callable[..., Any], recurse: bool = True) -> Any:
+        with self._sk_converting():
+            # Some overrides predate `recurse`.
+            self._sk_module._apply(fn, **({} if recurse else {"recurse": False}))
+        return self
+
+    def _sk_finish_loading(self, incompatible_keys: Any) -> None:
+        """Runs the hooks that `load_state_dict` would have run on the module itself."""
+        for hook in self._sk_module._load_state_dict_post_hooks.values():
+            hook(self._sk_module, incompatible_keys)

@@ -1,0 +1,1 @@
+"""What annotations, wrappers and modes share."""

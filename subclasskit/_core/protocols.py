@@ -1,0 +1,66 @@
+"""What a package may ask of a tensor class that a later package defines.
+
+A class declares that it follows a protocol by deriving from it. The members start with `_sk_`
+because they share a namespace with the user's fields.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+
+
+class WrapperTensor:
+    """An instance of an `@sk.tensor` class."""
+
+    __slots__ = ()
+
+    def _sk_inner_tensors(self) -> dict[str, torch.Tensor]:
+        """The tensor fields that are not None, by name."""
+        raise NotImplementedError
+
+    def _sk_unwrap_transparent(self) -> torch.Tensor:
+        """The tensor under all the transparent layers, which is `self` if that is encoded."""
+        raise NotImplementedError
+
+
+class OperatorRunner:
+    """A transparent wrapper that runs the operator on the inner tensors itself."""
+
+    __slots__ = ()
+
+    def _sk_run_operator(self, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Called in place of `op`, on a wrapper with the static fields of the result."""
+        raise NotImplementedError
+
+
+class AnnotatedTensor:
+    """A tensor with at least one annotation."""
+
+    __slots__ = ()
+
+    def _sk_copy_annotations_to(self, other: torch.Tensor, convert: Callable[[Any], Any]) -> None:
+        """Annotates `other` in place, with `convert` applied to the value of each field."""
+        raise NotImplementedError
+
+
+class ManagedTensor:
+    """A tensor whose memory belongs to another object, such as a flat buffer or its member.
+
+    Its class implements `OWN_METHODS` for annotated instances too, so annotations do not override
+    them.
+    """
+
+    __slots__ = ()
+
+    # True if the class only says where the data lies, so that its values are a plain tensor's.
+    _sk_holds_plain_data: ClassVar[bool] = False
+
+    def _sk_without_annotations(self) -> torch.Tensor:
+        """A new tensor for the same values, detached and with no annotation."""
+        raise NotImplementedError
+
+
+OWN_METHODS = ("detach", "__copy__", "__deepcopy__", "__reduce_ex__")

@@ -1,1 +1,0 @@
-"""The JSON that manifests and checkpoints share. docs/checkpoints.md is its specification."""

@@ -1,0 +1,207 @@
+"""Keeping annotations when torch or a library puts a new tensor in a module."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+from typing import Any, ClassVar, TypeVar
+
+import torch
+from torch import nn
+
+from .. import _compat
+from .._compat import callers
+from .._core import registry
+from ..parameters.annotations import (
+    HOST_KEYS,
+    STRIPPED,
+    UNSET,
+    Annotations,
+    annotations_of,
+    apply_annotations,
+    set_class,
+)
+from ..parameters.class_cache import class_for, parts_of
+from .select import require_module
+
+__all__ = ["preserve", "unpreserve"]
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def preserve(model: _Model) -> _Model:
+    """Makes each parameter of the model hand its annotations to whatever replaces it.
+
+    Calling it again changes nothing, except that it covers submodules added since.
+    """
+    require_module(model, "sk.preserve")
+    for module in model.modules():
+        table = _compat.tensor_table(module, True)
+        # A scripted module keeps its parameters in C++.
+        if isinstance(table, dict) and not isinstance(table, Slots):
+            _compat.set_parameter_table(module, Slots(table))
+    return model
+
+
+def unpreserve(model: _Model) -> _Model:
+    """Undoes `preserve`. The parameters keep the annotations that they have."""
+    require_module(model, "sk.unpreserve")
+    for module in model.modules():
+        table = _compat.tensor_table(module, True)
+        if isinstance(table, Slots):
+            _compat.set_parameter_table(module, dict(table))
+    return model
+
+
+class Slots(dict[str, Any]):
+    """A module's parameters by name. Pickled models name this class, so it may never move."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # The annotations of a name that is gone for now, or that holds something unable to take
+        # them: None, or a computed tensor.
+        self.waiting: dict[str, Annotations] = {}
+        # For each `functional_call` under way, what it displaced and what it lent.
+        self.loans: dict[str, list[tuple[Any, _Loan | None]]] = {}
+        _register_as_pytree()
+
+    def __setitem__(self, name: str, new: Any) -> None:
+        if not torch.compiler.is_dynamo_compiling():
+            if callers.is_lending(callers.caller_frame()):
+                self._lend(name, new)
+            else:
+                self._replace(name, new)
+        super().__setitem__(name, new)
+
+    def __delitem__(self, name: str) -> None:
+        self._remember(name)
+        super().__delitem__(name)
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self._remember(name)
+        return super().pop(name, *default)
+
+    def update(self, *args: Any, **kwargs: Any) -> None:
+        for name, new in dict(*args, **kwargs).items():
+            self[name] = new
+
+    def copy(self) -> Slots:
+        twin = Slots(self)
+        twin.waiting.update(self.waiting)
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        # The items go in the call, since default `torch.load` sets items only on a plain dict.
+        waiting = {
+            name: [(registry.reference(cls), values) for cls, values in held.items()]
+            for name, held in self.waiting.items()
+        }
+        return Slots, (dict(self),), {"waiting": waiting}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, held in state["waiting"].items():
+            self.waiting[name] = {registry.resolve(ref): values for ref, values in held}
+
+    def _held(self, name: str) -> Annotations:
+        if name in self.waiting:
+            return self.waiting[name]
+        old = self.get(name)
+        return annotations_of(old) if isinstance(old, torch.Tensor) else {}
+
+    def _remember(self, name: str) -> None:
+        if not torch.compiler.is_dynamo_compiling() and (held := self._held(name)):
+            self.waiting[name] = held
+
+    def _replace(self, name: str, new: Any) -> None:
+        if not isinstance(new, nn.Parameter):
+            # Annotating would make it a parameter, and TorchOpt cuts the history of those.
+            self._remember(name)
+            return
+        if new is not self.get(name) and STRIPPED not in vars(new):
+            apply_annotations(new, _missing(new, self._held(name)))
+        vars(new).pop(UNSET, None)
+        self.waiting.pop(name, None)
+
+    def _lend(self, name: str, new: Any) -> None:
+        loans = self.loans.setdefault(name, [])
+        if loans and loans[-1][0] is new:
+            _, loan = loans.pop()
+            if loan is not None:
+                loan.end()
+            return
+        held = self._held(name) if isinstance(new, torch.Tensor) else {}
+        loans.append((self.get(name), _Loan.begin(new, held) if held else None))
+
+
+torch.serialization.add_safe_globals([Slots, (Slots, "subclasskit.models.preserving.Slots")])
+
+
+def _missing(new: torch.Tensor, held: Annotations) -> Annotations:
+    """`held`, with the values of `new` for the fields that it has been given itself."""
+    own = {k: v for values in annotations_of(new).values() for k, v in values.items()}
+    for name in vars(new).get(UNSET, ()):
+        own.pop(name, None)
+    return {cls: {k: own.get(k, v) for k, v in values.items()} for cls, values in held.items()}
+
+
+class _Loan:
+    """The annotations on a tensor that is only lent, perhaps to several names at once."""
+
+    by_tensor: ClassVar[dict[int, _Loan]] = {}
+
+    def __init__(self, lent: torch.Tensor) -> None:
+        self.lent, self.cls, self.state = lent, type(lent), dict(vars(lent))
+        self.touched = {HOST_KEYS, UNSET}
+        self.borrowers = 0
+
+    @classmethod
+    def begin(cls, lent: torch.Tensor, held: Annotations) -> _Loan:
+        loan = cls.by_tensor.get(id(lent)) or cls(lent)
+        wanted = _missing(lent, held)
+        changed = [
+            name
+            for values in wanted.values()
+            for name, value in values.items()
+            if name not in vars(lent) or vars(lent)[name] is not value
+        ]
+        apply_annotations(lent, wanted)
+        loan.touched.update(changed)
+        loan.borrowers += 1
+        cls.by_tensor[id(lent)] = loan
+        return loan
+
+    def end(self) -> None:
+        self.borrowers -= 1
+        if self.borrowers:
+            return
+        del self.by_tensor[id(self.lent)]
+        # The call may have materialized a lazy parameter.
+        host, before = parts_of(type(self.lent)).host, parts_of(self.cls)
+        set_class(
+            self.lent, self.cls if host is before.host else class_for(host, before.annotations)
+        )
+        for key in self.touched:
+            if key in self.state:
+                vars(self.lent)[key] = self.state[key]
+            else:
+                vars(self.lent).pop(key, None)
+
+
+@functools.cache
+def _register_as_pytree() -> None:
+    """Pytrees take a dict subclass for a leaf, which would break TorchOpt's optimizers."""
+
+    def rebuilt(names: Any, values: Any) -> Slots:
+        return Slots(zip(names, values, strict=True))
+
+    def in_optree_order(slots: Slots) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
+        # Sorted, as optree orders a dict, so that saved optimizer state still lines up.
+        names = tuple(sorted(slots))
+        return [slots[name] for name in names], names, names
+
+    _compat.register_mapping_pytree(Slots, rebuilt)
+    if importlib.util.find_spec("optree") is not None:
+        optree = importlib.import_module("optree")
+        # TorchOpt names no namespace, and optree gives the global one no public name.
+        everywhere = getattr(optree.registry, "__GLOBAL_NAMESPACE", "subclasskit")
+        optree.register_pytree_node(Slots, in_optree_order, rebuilt, namespace=everywhere)

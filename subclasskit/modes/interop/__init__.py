@@ -1,0 +1,1 @@
+"""Modes under the compiler and activation checkpointing."""

@@ -1,0 +1,51 @@
+"""Compiled functions run eagerly under a mode, and compiled again after it.
+
+Left to itself, dynamo marks a function that it meets under a mode as eager for good.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ... import _compat
+from ..._core.process_state import ProcessSetting
+from .checkpoint import members
+
+
+class _EagerUnderModes:
+    """A compiler stance that is "force_eager" under our modes, and the user's own elsewhere.
+
+    A fixed "force_eager" would reach other threads. It would also stop `torch.cond` and
+    `flex_attention` from finding the tensors that their functions close over, and those would
+    silently get no gradient.
+    """
+
+    def __init__(self, usual: Any) -> None:
+        self.usual = usual
+
+    @property
+    def stance(self) -> str:
+        if members(_compat.user_modes()):
+            if not _compat.capturing_higher_order_operator():
+                return "force_eager"
+            # Else it would be captured anew for each call. The mode undoes this when it runs.
+            _compat.guard_against_modes(False)
+        return self.usual.stance
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.usual, name)
+
+
+class _Stance(ProcessSetting):
+    def start(self) -> None:
+        current = _compat.compiler_stance()
+        if not isinstance(current, _EagerUnderModes):
+            _compat.set_compiler_stance(_EagerUnderModes(current))
+
+    def stop(self) -> None:
+        current = _compat.compiler_stance()
+        if isinstance(current, _EagerUnderModes):
+            _compat.set_compiler_stance(current.usual)
+
+
+STANCE = _Stance()

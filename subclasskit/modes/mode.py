@@ -1,0 +1,277 @@
+"""The class that every mode is an instance of."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import Any, ClassVar, Self, TypeVar, cast
+
+from .. import _compat
+from .._core.op_schema import OpSchema, overloads, schema_of
+from .._core.rules import RuleTable, arguments_for, name_of, operator_rules
+from .._core.type_errors import HiddenTypeError, pending, raise_original, raise_swallowed, record
+from ..errors import ArgumentError, DefinitionError
+from .decomposition import SHOWN, is_hidden, unpacked
+from .interop.checkpoint import note_change
+from .results import accepted
+from .stack import Block, innermost
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+DISPATCH = ("op", "args", "kwargs")
+OBSERVE = (*DISPATCH, "out")
+
+_RULES = RuleTable()
+_CONJUGATE, _NEGATIVE = _compat.DispatchKey.Conjugate, _compat.DispatchKey.Negative
+_set_excluded = _compat.set_dispatch_key_excluded
+
+
+class Mode(_compat.TorchDispatchMode):
+    """Behaviour for every operator in a `with` block. Override `dispatch`, `observe` or both.
+
+    `ops` limits those two methods to some operators, and `modules=True` lets them call
+    `sk.current_module()`. Give either as a class keyword, or to `__init__`.
+    """
+
+    supports_higher_order_operators = True
+
+    # Identities of overloads, which their plans keep alive; None stands for every operator.
+    _sk_ops: frozenset[int] | None = None
+    _sk_modules = False
+    # False for a mode that only looks, and at every operator: that has a shorter path.
+    _sk_selects = False
+    # What that path calls in place of `observe`, if anything.
+    _sk_observers: tuple[Callable[..., Any], ...] = ()
+    _sk_dispatches: ClassVar[bool] = False
+    _sk_observes: ClassVar[bool] = False
+    _sk_has_rules: ClassVar[bool] = False
+    _sk_keeps_values: ClassVar[bool] = False
+
+    def __init_subclass__(cls, *, ops: Any = None, modules: bool | None = None, **rest: Any):
+        super().__init_subclass__(**rest)
+        if "__torch_dispatch__" in vars(cls):
+            raise DefinitionError(
+                f"{cls.__name__} defines __torch_dispatch__, which sk.Mode provides.\n"
+                "Override dispatch(self, op, args, kwargs) instead."
+            )
+        _configure(cls, cls.__name__, ops, modules)
+        cls._sk_dispatches = cls.dispatch is not Mode.dispatch
+        if cls._sk_dispatches:
+            cls._sk_selects = True
+        cls._sk_observes = cls.observe is not Mode.observe
+        for name, wanted in (("dispatch", DISPATCH), ("observe", OBSERVE)):
+            if inspect.isfunction(vars(cls).get(name)):
+                require_arguments(vars(cls)[name], ("self", *wanted))
+
+    def __init__(self, *, ops: Any = None, modules: bool | None = None) -> None:
+        _configure(self, type(self).__name__, ops, modules)
+
+    def dispatch(self, op: Any, args: Any, kwargs: Any) -> Any:
+        """Returns the operator's result. `NotImplemented` runs the operator unchanged."""
+        return op(*args, **kwargs)
+
+    def observe(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
+        """Looks at an operator after it ran."""
+
+    @classmethod
+    def implements(cls, *ops: Any) -> Callable[[F], F]:
+        """Registers a rule that takes the mode and then the operator's own arguments.
+
+        It is tried before `dispatch`, and declines by returning `NotImplemented`.
+        """
+        if cls is Mode or not ops:
+            raise DefinitionError(
+                "A rule needs a mode of your own and at least one operator.\n"
+                "Write @MyMode.implements(torch.ops.aten.mm)."
+            )
+        for target in ops:
+            _visible_overloads(cls.__name__, target)
+
+        def register(fn: F) -> F:
+            found = [operator_rules(target, fn, (cls,), leading=1) or [] for target in ops]
+            _RULES.add(pair for pairs in found for pair in pairs)
+            cls._sk_has_rules = cls._sk_selects = True
+            return fn
+
+        return register
+
+    def __call__(self, fn: F) -> F:
+        """Decorates `fn` so that each call runs under this mode."""
+        require_plain_function(fn, f"{self!r} as a decorator")
+
+        def decorated(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return fn(*args, **kwargs)
+
+        return standing_for(fn, decorated)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}()"
+
+    @_compat.never_compiled(callees=False)
+    def __enter__(self) -> Self:
+        require_behaviour(self)
+        # Inside a compiled function, dynamo would otherwise go on to compile the block's calls.
+        callback = _compat.pause_compiler()
+        Block(self, [*_compat.user_modes(), self], [self], callback)
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None = None,
+        error: BaseException | None = None,
+        traceback: TracebackType | None = None,
+    ) -> None:
+        block = innermost(self)
+        block.close()
+        _compat.set_eval_frame(block.callback)
+        raise_original(error)
+
+    @property
+    def _sk_members(self) -> Sequence[Mode]:
+        """The modes that this entry of the stack stands for."""
+        return (self,)
+
+    def _sk_equals(self, other: Mode) -> bool:
+        """Whether `other` surely does to values what this mode does."""
+        return other is self
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # `never_compiled` does the same without a wrapper around every call.
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        # That capture runs its graph eagerly, so the mode still sees every operator.
+        return _compat.capturing_higher_order_operator()
+
+    @_compat.never_compiled(callees=True)
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # torch turns these off here, so kernels would misread the lazy conjugates they make.
+        # It restores its own setting when this method returns.
+        _set_excluded(_CONJUGATE, False)
+        _set_excluded(_NEGATIVE, False)
+        if pending.entry:
+            raise_swallowed()
+        try:
+            call = SHOWN.get(id(op))
+            if call is None or self._sk_selects:
+                return self._sk_handle(op, args, kwargs or {})
+            if kwargs:
+                out = schema_of(op).call(*args, **kwargs)
+            else:
+                out, kwargs = call(*args), {}
+            for observe in self._sk_observers or (self.observe,):
+                observe(op, args, kwargs, out)
+            return out
+        except TypeError as error:
+            source = f"{op} under {self!r}"
+            # After `x == 1`, no other operator would run before Python answers False.
+            if str(op) in ("aten.eq.Scalar", "aten.ne.Scalar"):
+                raise HiddenTypeError(source, error) from error
+            record(source, error)
+            raise
+
+    def _sk_handle(self, op: Any, args: Any, kwargs: Any) -> Any:
+        instead = None if id(op) in SHOWN else unpacked(self, op, args, kwargs)
+        if instead is not None:
+            return instead(*args, **kwargs)
+        schema = schema_of(op)
+        wanted = self._sk_ops is None or id(op) in self._sk_ops
+        if self._sk_has_rules or (wanted and self._sk_dispatches):
+            out = self._sk_decide(schema, args, kwargs, wanted)
+        else:
+            out = schema.call(*args, **kwargs)
+        if wanted and self._sk_observes:
+            self.observe(op, args, kwargs, out)
+        return out
+
+    def _sk_decide(self, schema: OpSchema, args: Any, kwargs: Any, wanted: bool) -> Any:
+        out = NotImplemented
+        if self._sk_has_rules and _RULES.rules(schema.op):
+            for rule in _RULES.candidates(schema.op, (type(self),)):
+                rule_args, rule_kwargs = arguments_for(rule, schema, args, kwargs)
+                out = rule.fn(self, *rule_args, **rule_kwargs)
+                if out is not NotImplemented:
+                    break
+        if out is NotImplemented and wanted and self._sk_dispatches:
+            out = self.dispatch(schema.op, args, kwargs)
+        if out is NotImplemented:
+            return schema.call(*args, **kwargs)
+        if self._sk_keeps_values:
+            return out
+        note_change(self)
+        return accepted(self, schema, args, kwargs, out)
+
+
+def require_behaviour(mode: Mode) -> None:
+    if not (mode._sk_dispatches or mode._sk_observes or mode._sk_has_rules):
+        raise DefinitionError(
+            f"{type(mode).__name__} has no dispatch, no observe and no rule, so it would do "
+            "nothing.\nDefine one of those methods in the class, spelled exactly so."
+        )
+
+
+def _configure(target: Any, name: str, ops: Any, modules: bool | None) -> None:
+    if ops is not None:
+        several = isinstance(ops, Iterable) and not callable(ops) and not isinstance(ops, str)
+        every = [op for one in (ops if several else [ops]) for op in _visible_overloads(name, one)]
+        target._sk_ops = frozenset(map(id, every))
+        target._sk_selects = True
+    if modules is not None:
+        target._sk_modules = bool(modules)
+
+
+def _visible_overloads(name: str, target: Any) -> Sequence[_compat.OpOverload]:
+    found = overloads(target)
+    if found is None:
+        raise DefinitionError(
+            f"{name} names {target!r}, which is not an operator.\n"
+            "Name one such as torch.ops.aten.mm, torch.mm or a custom operator."
+        )
+    schemas = [schema for schema in map(schema_of, found) if len(found) == 1 or not schema.has_out]
+    if schemas and all(schema.decompose or is_hidden(schema) for schema in schemas):
+        raise DefinitionError(
+            f"{name} names {name_of(target)}, which torch replaces before any mode sees it.\n"
+            "Name the operators that it runs, such as aten.mm and aten.addmm for a linear layer; "
+            "an observer without ops= shows them."
+        )
+    return found
+
+
+def require_arguments(fn: Callable[..., Any], names: Sequence[str]) -> None:
+    try:
+        inspect.signature(fn).bind_partial(*names)
+        left = list(inspect.signature(fn).parameters.values())[len(names) :]
+        fits = not any(p.kind <= p.POSITIONAL_OR_KEYWORD for p in left)
+    except (TypeError, ValueError):
+        fits = False
+    if not fits:
+        raise DefinitionError(
+            f"{getattr(fn, '__qualname__', fn)} does not take ({', '.join(names)}).\n"
+            "Give it exactly these arguments by position, and put any options after a `*`."
+        )
+
+
+def standing_for(fn: F, wrapper: Callable[..., Any]) -> F:
+    """`wrapper` with the name and public attributes of `fn`.
+
+    A compiled function's private ones would lead the compiler straight past the wrapper.
+    """
+    attributes = getattr(fn, "__dict__", {})
+    vars(wrapper).update({k: v for k, v in attributes.items() if not k.startswith("_")})
+    return cast(F, functools.update_wrapper(wrapper, fn, updated=()))
+
+
+def require_plain_function(fn: Any, user: str) -> None:
+    if not callable(fn):
+        raise ArgumentError(f"{user} was given a {type(fn).__name__}.\nPass a function.")
+    tests = (inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
+    if any(test(fn) for test in tests):
+        raise ArgumentError(
+            f"{user} cannot cover {getattr(fn, '__name__', fn)}, whose body runs after the call "
+            "has returned.\nApply it to an ordinary function that the body calls."
+        )

@@ -1,0 +1,1 @@
+"""Annotations under the compiler and on other libraries' tensor classes."""

@@ -1,0 +1,1 @@
+"""Checkpoints and manifests. docs/checkpoints.md specifies their format."""

@@ -1,0 +1,255 @@
+"""Field values as JSON. Reading builds only built-in types and classes that a field declares."""
+
+from __future__ import annotations
+
+import base64
+import dataclasses
+import enum
+import functools
+import math
+import typing
+from collections import OrderedDict
+from collections.abc import Callable, Mapping, Set
+from dataclasses import MISSING
+from typing import Any
+
+import torch
+
+from ..errors import ArgumentError
+from .files import expect
+from .links import MAX_DEPTH, Link
+
+DTYPES = {
+    str(dtype).removeprefix("torch."): dtype
+    for dtype in list(vars(torch).values())
+    if isinstance(dtype, torch.dtype)
+}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+
+# The enums, dataclasses and named tuples that a value may hold, by their own name.
+Declared = Mapping[str, type]
+
+
+def _constants(kind: type) -> tuple[Callable[[Any], str], Callable[[str], Any]]:
+    by_name = {str(v)[len("torch.") :]: v for v in list(vars(torch).values()) if type(v) is kind}
+    return lambda value: str(value).removeprefix("torch."), by_name.__getitem__
+
+
+# A value that JSON lacks is an object with one key, its tag. By type: the tag, and the
+# functions to and from a string.
+_TEXTS: dict[type, tuple[str, Callable[[Any], str], Callable[[str], Any]]] = {
+    float: ("float", repr, float),
+    complex: ("complex", repr, complex),
+    bytes: (
+        "bytes",
+        lambda value: base64.b64encode(value).decode(),
+        lambda text: base64.b64decode(text, validate=True),
+    ),
+    torch.dtype: ("dtype", DTYPE_NAMES.__getitem__, DTYPES.__getitem__),
+    torch.device: ("device", str, torch.device),
+    torch.layout: ("layout", *_constants(torch.layout)),
+    torch.memory_format: ("memory_format", *_constants(torch.memory_format)),
+    Link: ("link", lambda link: link.name, Link),
+}
+
+
+def _ends(value: slice | range) -> Any:
+    return value.start, value.stop, value.step
+
+
+# The same, with the functions to and from a list of values.
+_LISTS: dict[type, tuple[str, Callable[[Any], Any], Callable[[list[Any]], Any]]] = {
+    tuple: ("tuple", iter, tuple),
+    torch.Size: ("size", iter, torch.Size),
+    # Sorted, so that equal models give equal files.
+    set: ("set", functools.partial(sorted, key=repr), set),
+    frozenset: ("frozenset", functools.partial(sorted, key=repr), frozenset),
+    slice: ("slice", _ends, lambda items: slice(*items)),
+    range: ("range", _ends, lambda items: range(*items)),
+}
+_MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict"}
+
+_FROM_TEXT = {tag: read for tag, _, read in _TEXTS.values()}
+_FROM_LIST = {tag: read for tag, _, read in _LISTS.values()}
+_FROM_PAIRS = {tag: kind for kind, tag in _MAPPINGS.items()}
+
+_PLAIN = (type(None), bool, int, str)
+
+
+def _is_named_tuple(cls: type) -> bool:
+    return issubclass(cls, tuple) and hasattr(cls, "_fields")
+
+
+def _is_record(cls: type) -> bool:
+    return dataclasses.is_dataclass(cls) or _is_named_tuple(cls)
+
+
+def declared_by(*hints: Any) -> Declared:
+    """The classes that these types mention, and those that their fields mention in turn."""
+    found: dict[str, type] = {}
+    waiting = list(hints)
+    while waiting:
+        hint = waiting.pop()
+        waiting += typing.get_args(hint)
+        cls = typing.get_origin(hint) or (type(hint) if isinstance(hint, enum.Enum) else hint)
+        if not isinstance(cls, type) or cls.__name__ in found:
+            continue
+        if issubclass(cls, enum.Enum):
+            found[cls.__name__] = cls
+        elif _is_record(cls):
+            found[cls.__name__] = cls
+            try:
+                waiting += typing.get_type_hints(cls).values()
+            except (NameError, TypeError):
+                waiting += getattr(cls, "__annotations__", {}).values()
+    return found
+
+
+def check_depth(depth: int, where: str) -> None:
+    if depth > MAX_DEPTH:
+        raise ArgumentError(
+            f"{where:.120} is nested more than {MAX_DEPTH} levels deep, or holds itself.\n"
+            "Use fewer levels of wrappers and containers."
+        )
+
+
+class Encoder:
+    """Turns values into JSON. `where` names the value, in errors and in the keys of tensors."""
+
+    def tensor(self, tensor: torch.Tensor, where: str, depth: int) -> Any:
+        raise NotImplementedError
+
+    def value(self, value: Any, where: str, declared: Declared, depth: int = 0) -> Any:
+        check_depth(depth, where)
+        kind = type(value)
+        if kind in _PLAIN or (kind is float and math.isfinite(value)):
+            return value
+        if kind in _TEXTS:
+            tag, to_text, _ = _TEXTS[kind]
+            return {tag: to_text(value)}
+        if isinstance(value, torch.Tensor):
+            return self.tensor(value, where, depth)
+
+        def inner(item: Any, step: object) -> Any:
+            return self.value(item, f"{where}.{step}", declared, depth + 1)
+
+        if kind is list:
+            return [inner(item, i) for i, item in enumerate(value)]
+        if kind in _LISTS:
+            tag, to_items, _ = _LISTS[kind]
+            return {tag: [inner(item, i) for i, item in enumerate(to_items(value))]}
+        if kind in _MAPPINGS:
+            return {_MAPPINGS[kind]: [[inner(k, k), inner(v, k)] for k, v in value.items()]}
+
+        name = kind.__name__
+        if not (isinstance(value, enum.Enum) or _is_record(kind)):
+            raise ArgumentError(
+                f"{where} cannot be stored: it is a {name}.\n"
+                "Use numbers, strings, bytes, tensors, enums, dataclasses or containers of them."
+            )
+        if declared.get(name) is not kind:
+            raise ArgumentError(
+                f"{where} cannot be stored: it is a {name}, which no field's type declares.\n"
+                f"Define {name} at module level and name it in the type, so loading can find it."
+            )
+        if isinstance(value, enum.Enum):
+            # Only a combination of flags has no name of its own.
+            return {"enum": [name, value.name if value.name in kind.__members__ else value.value]}
+        names = _field_names(kind)
+        strays = getattr(value, "__dict__", {}).keys() - names
+        if strays:
+            raise ArgumentError(
+                f"{where} cannot be stored: its attribute `{min(strays)}` is not a field.\n"
+                f"Declare it in {name}, with field(init=False) if it is computed."
+            )
+        return {"record": [name, {key: inner(getattr(value, key), key) for key in names}]}
+
+
+class Decoder:
+    """The inverse of `Encoder`. Use it inside `files.parsing`."""
+
+    def tensor(self, tag: str, body: Any, where: str, depth: int) -> torch.Tensor:
+        raise NotImplementedError
+
+    def value(self, node: Any, where: str, declared: Declared, depth: int = 0) -> Any:
+        check_depth(depth, where)
+        if type(node) in _PLAIN or type(node) is float:
+            return node
+
+        def inner(item: Any) -> Any:
+            return self.value(item, where, declared, depth + 1)
+
+        if type(node) is list:
+            return [inner(item) for item in node]
+        if len(node) != 1:
+            raise ValueError(f"{where} should be an object with one key, but is {node!r:.60}")
+        [(tag, body)] = node.items()
+        if tag in _FROM_TEXT:
+            return _FROM_TEXT[tag](expect(body, str, where))
+        if tag in _FROM_LIST:
+            return _FROM_LIST[tag]([inner(item) for item in expect(body, list, where)])
+        if tag in _FROM_PAIRS:
+            return _FROM_PAIRS[tag]((inner(k), inner(v)) for k, v in expect(body, list, where))
+        if tag not in ("enum", "record"):
+            return self.tensor(tag, body, where, depth)
+
+        name, content = expect(body, list, where)
+        cls = declared.get(name)
+        if cls is None or issubclass(cls, enum.Enum) != (tag == "enum"):
+            raise ArgumentError(
+                f"{where} holds the {tag} {name!r}, which the field's type does not declare.\n"
+                "Name that class in the type."
+            )
+        if issubclass(cls, enum.Enum):
+            return _member(cls, content, where)
+        return _record(cls, {key: inner(item) for key, item in content.items()}, where)
+
+
+def _member(cls: type[enum.Enum], name: str | int, where: str) -> enum.Enum:
+    if issubclass(cls, enum.Flag) and type(name) is int:
+        return cls(name)
+    if isinstance(name, str) and name in cls.__members__:
+        return cls[name]
+    raise ArgumentError(
+        f"{where} is {cls.__name__}.{name}, and that enum has no such member.\n"
+        "Add it back, as an alias if it was renamed."
+    )
+
+
+def _field_names(cls: Any) -> list[str]:
+    return list(cls._fields) if _is_named_tuple(cls) else [f.name for f in dataclasses.fields(cls)]
+
+
+def check_fields(
+    owner: type, given: Mapping[str, Any], names: Set[str], required: Set[str], where: str
+) -> None:
+    """Stored fields must suit their class as it is now, which may have gained optional ones."""
+    if unknown := given.keys() - names:
+        raise ArgumentError(
+            f"{where} has a value for `{min(unknown)}`, which is not a field of {owner.__name__}.\n"
+            "Use the version of the class that saved it, or add the field back."
+        )
+    if missing := required - given.keys():
+        raise ArgumentError(
+            f"{where} has no value for the field {owner.__name__}.{min(missing)}.\n"
+            "Give the field a default, so that older files load."
+        )
+
+
+def _record(cls: Any, given: dict[str, Any], where: str) -> Any:
+    names = _field_names(cls)
+    if _is_named_tuple(cls):
+        defaults = cls._field_defaults
+    else:
+        absent = [field for field in dataclasses.fields(cls) if field.name not in given]
+        defaults = {f.name: f.default for f in absent if f.default is not MISSING}
+        defaults |= {f.name: make() for f in absent if (make := f.default_factory) is not MISSING}
+    check_fields(cls, given, set(names), set(names) - defaults.keys(), where)
+    found = defaults | given
+    # The constructor is not run: the values have been through __post_init__ once already.
+    if _is_named_tuple(cls):
+        return tuple.__new__(cls, [found[name] for name in names])
+    record = object.__new__(cls)
+    for name in names:
+        object.__setattr__(record, name, found[name])
+    return record

@@ -1,0 +1,125 @@
+"""Pairing a checkpoint's entries with a model's slots."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._core.module_tree import Slot
+from ..errors import ArgumentError
+from ..parameters.annotations import unannotated_class
+from ..wrappers import is_wrapper
+from . import files
+from .safetensors_file import TensorFile
+
+
+class Match(NamedTuple):
+    name: str
+    record: dict[str, Any]
+    payload: dict[str, Any]
+    slots: list[Slot]
+    # What the first of the slots holds.
+    old: torch.Tensor
+    # False if the model ties `old` to an earlier entry, which keeps the object.
+    keeps_identity: bool
+    is_parameter: bool
+    requires_grad: bool
+
+
+def match_entries(
+    file: TensorFile, slots: dict[str, Slot], stateful: Collection[str]
+) -> list[Match]:
+    """The entries to load. Raises unless the file and the model have the same names."""
+    records = files.expect(file.header["entries"], dict, '"entries"')
+    optional = set(files.expect(file.header["non_persistent"], list, '"non_persistent"'))
+    groups = [[name, *record.get("tied", ())] for name, record in records.items()]
+    files.check_names(groups, at_least=1)
+    stored = {name for names in groups for name in names}
+    extra = files.expect(file.header["extra_state"], dict, '"extra_state"')
+    needed = [name for name, slot in slots.items() if slot.persistent or slot.get().is_meta]
+    _check_keys(
+        missing=[n for n in needed if n not in stored] + [n for n in stateful if n not in extra],
+        unexpected=sorted(stored - slots.keys() - optional)
+        + [n for n in extra if n not in stateful],
+    )
+
+    matches, claimed = [], set()
+    owners: dict[tuple[int, str], str] = {}
+    for (name, record), names in zip(records.items(), groups, strict=True):
+        own = [slots[each] for each in names if each in slots]
+        if not own:
+            continue
+        old, tag = own[0].get(), "tensor" if "tensor" in record else "wrapper"
+        payload = {tag: record[tag]}
+        if not own[0].persistent and _is_the_models_own(own, payload, file):
+            continue
+        for slot in own:
+            if (other := owners.setdefault((id(slot.module), slot.key), name)) != name:
+                raise ArgumentError(
+                    f"{other} and {name} are separate in the file, but the model uses one module "
+                    "for both.\nGive each a module of its own."
+                )
+        _check_kind(name, record, own[0], old)
+        is_parameter = (
+            own[0].is_parameter
+            or isinstance(old, nn.Parameter)
+            or any(slot.is_parameter for slot in own)
+        )
+        requires_grad = files.expect(record.get("requires_grad", False), bool, '"requires_grad"')
+        fresh = id(old) not in claimed
+        matches.append(Match(name, record, payload, own, old, fresh, is_parameter, requires_grad))
+        claimed.add(id(old))
+    return matches
+
+
+def _is_the_models_own(own: list[Slot], payload: dict[str, Any], file: TensorFile) -> bool:
+    """Whether these are non-persistent buffers that the model's constructor made well enough."""
+    if any(slot.persistent or slot.get().is_meta for slot in own):
+        return False
+    old, key = own[0].get(), payload.get("tensor")
+    if key is None or unannotated_class(old) is not torch.Tensor:
+        return True
+    # One of another dtype would not suit the parameters, and a view must follow its base.
+    source = file.peek(key)
+    return source.shape != old.shape or (source.dtype == old.dtype and key not in file.places)
+
+
+def listed(names: list[str]) -> str:
+    return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
+
+
+def check_shape(name: str, stored: torch.Tensor, old: torch.Tensor) -> None:
+    if not nn.parameter.is_lazy(old) and stored.shape != old.shape:
+        raise ArgumentError(
+            f"{name} has shape {list(stored.shape)} in the file and {list(old.shape)} in the "
+            "model.\nBuild the model with the sizes that it was saved with."
+        )
+
+
+def _check_keys(missing: list[str], unexpected: list[str]) -> None:
+    causes = [f"the file lacks {listed(missing)}"] * bool(missing)
+    causes += [f"the model lacks {listed(unexpected)}"] * bool(unexpected)
+    if not causes:
+        return
+    way_out = "Build the model as it was when it was saved"
+    if any("parametrizations." in name for name in missing + unexpected):
+        way_out += ", with the same parametrizations"
+    raise ArgumentError(f"The names differ: {', and '.join(causes)}.\n{way_out}.")
+
+
+def _check_kind(name: str, record: dict[str, Any], slot: Slot, old: torch.Tensor) -> None:
+    kinds = ("buffer", "parameter")
+    if slot.is_parameter == record.get("buffer", False):
+        raise ArgumentError(
+            f"{name} is a {kinds[slot.is_parameter]} in the model and a "
+            f"{kinds[not slot.is_parameter]} in the file.\nRegister it as it was when it was saved."
+        )
+    kind = unannotated_class(old)
+    if not (kind is torch.Tensor or is_wrapper(old) or nn.parameter.is_lazy(old)):
+        raise ArgumentError(
+            f"{name} is a {kind.__name__} in the model, which loading would replace.\n"
+            "Load into a plain model and convert it afterwards, or sk.register a parameter class."
+        )

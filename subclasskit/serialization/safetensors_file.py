@@ -1,0 +1,219 @@
+"""Plain tensors in a safetensors file, with the strides, shared memory and dtypes that it lacks."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import io
+import json
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from .._core.memory import span_nbytes
+from ..errors import ArgumentError, SubclassError
+from . import files
+from .json_codec import DTYPE_NAMES, DTYPES
+from .sharing import overlapping, places, raw_bytes, resolved
+
+_HEADER_KEY = "subclasskit"
+CPU = torch.device("cpu")
+_LARGE = 1 << 16
+
+
+def _safetensors() -> ModuleType:
+    try:
+        import safetensors
+        from safetensors import TensorSpec  # noqa: F401
+    except ImportError as error:
+        raise SubclassError(
+            "sk.save and sk.load need safetensors 0.8 or later.\n"
+            "Run: pip install --upgrade safetensors numpy"
+        ) from error
+    return safetensors
+
+
+@functools.cache
+def _codes() -> dict[torch.dtype, str]:
+    """The dtypes that safetensors stores as they are, with its names for them."""
+    library, found = _safetensors(), {}
+    for dtype, name in DTYPE_NAMES.items():
+        with contextlib.suppress(library.SafetensorError):
+            spec = library.TensorSpec(dtype=name, shape=[1], data_ptr=0, data_len=0)
+            # A packed dtype changes the shape on the way, and has no place for a scalar.
+            if spec.shape == [1]:
+                found[dtype] = spec.dtype
+    return found
+
+
+def unused_key(key: str, taken: Mapping[str, object]) -> str:
+    while key in taken or key == "__metadata__":
+        key += "'"
+    return key
+
+
+def _join(group: list[str], stored: dict[str, torch.Tensor], keys: Mapping[str, object]) -> Any:
+    """Stores the memory of a group once, and returns its members as views of that."""
+    members = {key: stored.pop(key) for key in group}
+    starts = {key: tensor.data_ptr() for key, tensor in members.items()}
+    start = min(starts.values())
+    start -= start % max(tensor.itemsize for tensor in members.values())
+    size = max(starts[key] + span_nbytes(tensor) for key, tensor in members.items()) - start
+    for base, tensor in members.items():
+        if tensor.nbytes == size and tensor.is_contiguous() and tensor.dtype in _codes():
+            stored[base] = members.pop(base)
+            break
+    else:
+        base = unused_key(f"{group[0]}.memory", keys)
+        stored[base] = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        for key, tensor in members.items():
+            stored[base].narrow(0, starts[key] - start, span_nbytes(tensor)).copy_(
+                raw_bytes(tensor)
+            )
+    return {
+        key: {
+            "of": base,
+            "offset": starts[key] - start,
+            "dtype": DTYPE_NAMES[tensor.dtype],
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+        }
+        for key, tensor in members.items()
+    }
+
+
+def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
+    library = _safetensors()
+    stored = {key: resolved(tensor) for key, tensor in tensors.items()}
+    views, strides = {}, {}
+    for group in overlapping(stored):
+        views.update(_join(group, stored, tensors))
+    for key in [key for key, tensor in stored.items() if tensor.dtype not in _codes()]:
+        stored[key] = stored[key].detach().contiguous()
+        views.update(_join([key], stored, tensors))
+
+    specs = {}
+    for key, tensor in stored.items():
+        if not tensor.is_contiguous():
+            # The order of the dimensions is kept; gaps and repeats are not.
+            strides[key] = list(torch.empty_like(tensor, device="meta").stride())
+        if key in strides or not tensor.is_cpu:
+            # `stored` keeps the copy alive while the library reads from its address.
+            stored[key] = tensor = tensor.detach().cpu().contiguous()
+        specs[key] = library.TensorSpec(
+            dtype=DTYPE_NAMES[tensor.dtype],
+            shape=tensor.shape,
+            data_ptr=tensor.data_ptr() or 1,
+            data_len=tensor.nbytes,
+        )
+    layout = {"views": views, "strides": strides, "blocks": [k for k in stored if k not in tensors]}
+    text = json.dumps(header | layout, separators=(",", ":"))
+    with files.replacing(path) as draft:
+        try:
+            library.serialize_file(specs, draft, metadata={"format": "pt", _HEADER_KEY: text})
+        except library.SafetensorError as error:
+            raise OSError(str(error)) from error
+
+
+class TensorFile:
+    """A file that `write` made. It is mapped, so only the tensors that are used are read."""
+
+    def __init__(self, path: str, stream: io.BufferedReader) -> None:
+        library = _safetensors()
+        try:
+            with library.safe_open(path, framework="pt", device="cpu") as file:
+                text = (file.metadata() or {}).get(_HEADER_KEY)
+                if text is None:
+                    raise ArgumentError(
+                        f"{path} is a safetensors file that sk.save did not write.\n"
+                        "Load it with safetensors.torch.load_model(model, path)."
+                    )
+                self.header = files.parse_header(text, "checkpoint", path)
+                self._stream, status = stream, os.fstat(stream.fileno())
+                self._mapped: dict[str, torch.Tensor] = {}
+                self._starts: dict[str, int] = {}
+                # Another process may have saved between the two openings.
+                if os.path.samestat(status, os.stat(path)):
+                    with files.parsing(path):
+                        self._map(file, status.st_size)
+                else:
+                    self._mapped = file.get_tensors()
+        except (library.SafetensorError, OSError) as error:
+            raise ArgumentError(
+                f"{path} is truncated or is not a safetensors file ({error}).\n"
+                "Copy it again, or use torch.load if torch.save wrote it."
+            ) from error
+        self.is_slow_to_read = status.st_size > _LARGE * len(self._mapped)
+        with files.parsing(path):
+            self._views = files.expect(self.header["views"], dict, '"views"')
+            self._strides = files.expect(self.header["strides"], dict, '"strides"')
+            self._bases: dict[str, dict[torch.device, torch.Tensor]] = {
+                view["of"]: {} for view in self._views.values()
+            }
+            # Bytes that hold a group and are no tensor of the model count on neither side.
+            blocks = set(self.header["blocks"])
+            named = [key for key in self._bases if key not in blocks]
+            self.places = places({key: self.take(key, CPU) for key in [*named, *self._views]})
+
+    def _map(self, file: Any, end: int) -> None:
+        """Gives what `file.get_tensors()` would, at a fraction of its cost for each tensor."""
+        memory = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_COPY)
+        dtypes = {code: dtype for dtype, code in _codes().items()}
+        # The library has checked that the tensors fill the end of the file without a gap.
+        for key in reversed(file.offset_keys()):
+            entry = file.get_slice(key)
+            shape, dtype = entry.get_shape(), dtypes[entry.get_dtype()]
+            count = math.prod(shape)
+            self._starts[key] = end = end - count * dtype.itemsize
+            if count:
+                flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=end)
+                self._mapped[key] = flat if len(shape) == 1 else flat.view(shape)
+            else:
+                self._mapped[key] = torch.empty(shape, dtype=dtype)
+
+    def peek(self, key: str) -> torch.Tensor:
+        """A tensor to copy from. It changes, or faults, if the file is later overwritten."""
+        return self.take(key, CPU) if key in self._views else self._mapped[key]
+
+    def take(self, key: str, device: torch.device) -> torch.Tensor:
+        """A tensor to keep, with the strides and the shared memory that it was saved with."""
+        if key in self._views:
+            view = self._views[key]
+            raw, dtype = raw_bytes(self._base(view["of"], device)), DTYPES[view["dtype"]]
+            whole = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+            offset = view["offset"] // dtype.itemsize
+            return whole.as_strided(view["shape"], view["strides"], offset).detach()
+        if key in self._bases:
+            return self._base(key, device).detach()
+        mapped = self._mapped[key]
+        if key not in self._strides:
+            return self._copy(key, device)
+        like = torch.empty_strided(mapped.shape, self._strides[key], device="meta")
+        return torch.empty_like(like, dtype=mapped.dtype, device=device).copy_(mapped)
+
+    def _base(self, key: str, device: torch.device) -> torch.Tensor:
+        copies = self._bases[key]
+        if device not in copies:
+            copies[device] = self._copy(key, device)
+        return copies[device]
+
+    def _copy(self, key: str, device: torch.device) -> torch.Tensor:
+        mapped = self._mapped[key]
+        if device != CPU:
+            return mapped.to(device)
+        if mapped.nbytes < _LARGE or key not in self._starts:
+            return mapped.clone()
+        # Copying from the map would keep each page in the process twice, and the library's own
+        # reading gives memory that is not aligned as torch's is and cannot be resized.
+        storage = torch.UntypedStorage(mapped.nbytes, device=CPU)
+        memory = (ctypes.c_char * mapped.nbytes).from_address(storage.data_ptr())
+        self._stream.seek(self._starts[key])
+        if self._stream.readinto(memory) != mapped.nbytes:
+            raise ValueError(f"it was cut short while {key} was being read")
+        return mapped.new_empty(0).set_(storage, 0, mapped.shape, mapped.stride())

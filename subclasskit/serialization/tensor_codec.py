@@ -1,0 +1,164 @@
+"""Wrappers and annotations as JSON, down to the plain tensors, which each kind of file stores."""
+
+from __future__ import annotations
+
+import functools
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from .._core import registry
+from .._core.protocols import ManagedTensor
+from ..errors import ArgumentError
+from ..parameters.annotations import Annotations, annotations_of, is_bookkeeping, unannotated_class
+from ..parameters.class_cache import is_registered
+from ..wrappers import WrapperState, is_wrapper, wrapper_from_state, wrapper_state
+from . import json_codec
+from .files import expect
+
+
+class _Schema(NamedTuple):
+    declared: json_codec.Declared
+    names: set[str]
+    required: set[str]
+
+
+@functools.cache
+def _schema(cls: type) -> _Schema:
+    fields = getattr(cls, "_sk_fields", ())
+    # A default names its class even where the type is a string that cannot be resolved.
+    hints = [hint for f in fields for hint in (f.type, type(f.default), f.default_factory)]
+    required = {f.name for f in fields if f.init and not f.has_default}
+    return _Schema(json_codec.declared_by(*hints), {f.name for f in fields}, required)
+
+
+def declared_extra_state(module: nn.Module) -> json_codec.Declared:
+    """The classes that the return type of `get_extra_state` names."""
+    try:
+        return json_codec.declared_by(typing.get_type_hints(module.get_extra_state).get("return"))
+    except (NameError, TypeError):
+        return {}
+
+
+def obstacle(tensor: torch.Tensor) -> str | None:
+    """Why a tensor that is not a wrapper cannot be stored, and the way out; None if it can."""
+    kind = unannotated_class(tensor)
+    if nn.parameter.is_lazy(tensor):
+        return "it is not initialized.\nRun the lazy module once first."
+    if kind is not torch.Tensor:
+        if issubclass(kind, ManagedTensor):
+            return f"{kind.__name__} only shows other tensors.\nPut those in the model instead."
+        if issubclass(kind, nn.Parameter):
+            return f"it is a {kind.__name__}, which is not registered.\nCall sk.register on it."
+        return (
+            f"it is a {kind.__name__}, a tensor class of another library.\n"
+            "Use that library's own checkpoint, with sk.manifest(model).save(...) beside it."
+        )
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        what = "quantized" if tensor.is_quantized else "nested" if tensor.is_nested else "sparse"
+        return f"it is a {what} tensor.\nUse torch.save, with sk.manifest(model).save(...)."
+    if tensor.is_meta:
+        return "it is on the meta device and has no values.\nInitialize or load it first."
+    return None
+
+
+class Writer(json_codec.Encoder):
+    def __init__(self, store: Callable[[torch.Tensor, str], Any]) -> None:
+        self._store = store
+
+    def annotations(self, found: Annotations, where: str) -> dict[str, Any]:
+        return {
+            registry.name_of(cls): self._fields(cls, fields, f"{where}.{cls.__name__}", 0)
+            for cls, fields in found.items()
+        }
+
+    def payload(self, tensor: torch.Tensor, where: str, depth: int = 0) -> dict[str, Any]:
+        """The data of a tensor, without its annotations."""
+        if is_wrapper(tensor):
+            cls, fields, form = wrapper_state(tensor)
+            body = {
+                "class": registry.name_of(cls),
+                "fields": self._fields(cls, fields, where, depth + 1),
+                "form": {key: self.value(item, where, {}) for key, item in form.items()},
+            }
+            return {"wrapper": body}
+        cause = obstacle(tensor)
+        if cause:
+            raise ArgumentError(f"{where} cannot be stored: {cause}")
+        return {"tensor": self._store(tensor, where)}
+
+    def tensor(self, tensor: torch.Tensor, where: str, depth: int) -> Any:
+        node = self.payload(tensor, where, depth)
+        if not isinstance(tensor, nn.Parameter):
+            return node
+        if annotations_of(tensor):
+            raise ArgumentError(
+                f"{where} cannot be stored: it is an annotated parameter outside the model.\n"
+                "Register it in a module, or keep sk.strip(...) of it in the field."
+            )
+        return {"parameter": [node, tensor.requires_grad]}
+
+    def _fields(self, cls: type, fields: Mapping[str, Any], where: str, depth: int) -> Any:
+        declared = _schema(cls).declared
+        return {k: self.value(v, f"{where}.{k}", declared, depth) for k, v in fields.items()}
+
+
+class Reader(json_codec.Decoder):
+    def __init__(self, fetch: Callable[[Any], torch.Tensor]) -> None:
+        self._fetch = fetch
+
+    def annotations(self, node: Any, where: str) -> Annotations:
+        found = {}
+        for name, fields in expect(node, dict, f"the annotations of {where}").items():
+            cls = _lookup(name, "annotation", where)
+            found[cls] = given = self._fields(cls, fields, where, 0)
+            if is_registered(cls):
+                for key in filter(is_bookkeeping, given):
+                    raise ValueError(f"{where} sets the reserved attribute {key!r}")
+            else:
+                json_codec.check_fields(
+                    cls, given, _schema(cls).names, _schema(cls).required, where
+                )
+        return found
+
+    def payload(self, node: Any, where: str, depth: int = 0) -> torch.Tensor:
+        json_codec.check_depth(depth, where)
+        [(tag, body)] = expect(node, dict, where).items()
+        return self.tensor(tag, body, where, depth)
+
+    def tensor(self, tag: str, body: Any, where: str, depth: int) -> torch.Tensor:
+        if tag == "tensor":
+            return self._fetch(body)
+        if tag == "parameter":
+            node, requires_grad = body
+            return nn.Parameter(self.payload(node, where, depth + 1), requires_grad)
+        if tag != "wrapper":
+            raise ValueError(f"{where} has the unknown tag {tag!r}")
+        cls = _lookup(body["class"], "wrapper", where)
+        form = {key: self.value(item, where, {}) for key, item in body["form"].items()}
+        given = self._fields(cls, body["fields"], where, depth + 1)
+        json_codec.check_fields(cls, given, _schema(cls).names, _schema(cls).required, where)
+        return wrapper_from_state(WrapperState(cls, given, form))
+
+    def _fields(self, cls: type, node: Any, where: str, depth: int) -> dict[str, Any]:
+        declared = _schema(cls).declared
+        return {
+            key: self.value(item, f"{where}.{key}", declared, depth)
+            for key, item in expect(node, dict, f"the fields of {where}").items()
+        }
+
+
+def _lookup(name: str, kind: registry.Kind, where: str) -> type:
+    try:
+        cls = registry.lookup(expect(name, str, f"the class of {where}"))
+    except ArgumentError as error:
+        raise ArgumentError(f"{where} needs an unknown class. {error}") from None
+    if registry.kind_of(cls) != kind:
+        raise ArgumentError(
+            f"{where} needs the {kind} {name!r}, but that name is now "
+            f"the {registry.kind_of(cls)} {cls.__name__}.\nGive one of them another name."
+        )
+    return cls

@@ -1,0 +1,335 @@
+"""Where gradients cross between a wrapper and its fields.
+
+Everywhere else autograd sees a wrapper as an ordinary tensor, and its fields not at all.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from .. import _compat
+from ..errors import DispatchError
+from .encoded.meta_inference import infer
+from .encoded.structural_ops import restrided
+from .encoded.views import fully_dense, value_of
+from .transparent import has_layer
+from .wrapper_base import (
+    WrapperBase,
+    WrapperSpec,
+    can_wrap,
+    field_values,
+    is_encoded,
+    iter_layers,
+    make,
+    meta_of,
+    rebuilt,
+    static_fields,
+    tensor_fields,
+    unwrap_transparent,
+    view_base,
+    wrap_transparent,
+)
+
+Tensor = torch.Tensor
+_detach = torch.ops.aten.detach.default
+# The key of our hook among a tensor's; torch numbers its own from zero.
+ENCODING_HOOK = -1
+
+
+def is_recorded(tensors: Iterable[Tensor]) -> bool:
+    """Whether autograd would record an operator on these tensors now."""
+    backward = torch.is_grad_enabled() and any(t.requires_grad for t in tensors)
+    return (backward or _compat.in_forward_ad()) and not _compat.below_autograd()
+
+
+def raw(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
+    """A wrapper over these fields, outside autograd."""
+    if spec.transparent:
+        return wrap_transparent(spec, values[spec.inner], values)
+    return make(spec, infer(spec, values), values)
+
+
+def build(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
+    """A wrapper over these fields, through which gradients reach them."""
+    names = [name for name in spec.tensor_names if values[name] is not None]
+    tensors = [values[name] for name in names]
+    if is_recorded(tensors):
+        statics = {name: value for name, value in values.items() if name not in names}
+        w: WrapperBase = _Build.apply(spec, statics, names, *tensors)
+        w.__dict__["_sk_live"] = dict(zip(names, tensors, strict=True))
+        return w
+    return raw(spec, {**values, **{name: _inert(values[name]) for name in names}})
+
+
+def _inert(t: Tensor) -> Tensor:
+    return _detach(t) if t.requires_grad or isinstance(t, torch.nn.Parameter) else t
+
+
+def recomputable(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    """Stand-ins for saved tensors, to differentiate against without running their hooks."""
+    again = torch.is_grad_enabled()
+    return [
+        t.view_as(t) if again and needed else _detach(t).requires_grad_(needed)
+        for t, needed in zip(tensors, wanted, strict=True)
+    ]
+
+
+def pull_back(
+    outputs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
+) -> list[Tensor | None]:
+    """The gradient of each input that requires one, inside a backward pass."""
+    pairs = [(out, g) for out, g in zip(outputs, grads, strict=True) if g is not None]
+    pairs = [(out, g) for out, g in pairs if out.requires_grad]
+    wanted = [t for t in inputs if t.requires_grad]
+    if not pairs:
+        return [None] * len(inputs)
+    outs, seeds = zip(*pairs, strict=True)
+    again = torch.is_grad_enabled()
+    found = iter(torch.autograd.grad(outs, wanted, seeds, create_graph=again, allow_unused=True))
+    return [next(found) if t.requires_grad else None for t in inputs]
+
+
+class _Build(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, spec: WrapperSpec, statics: Any, names: list[str], *tensors: Tensor
+    ) -> Tensor:
+        ctx.spec, ctx.statics, ctx.names = spec, statics, names
+        w = raw(spec, {**statics, **dict(zip(names, map(_detach, tensors), strict=True))})
+        if not spec.transparent:
+            ctx.form = meta_of(w)
+            ctx.save_for_backward(*tensors)
+        return w
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        spec, wanted = ctx.spec, ctx.needs_input_grad[3:]
+        if spec.transparent:
+            return None, None, None, without(grad, spec)
+        saved, core = ctx.saved_tensors, unwrap_transparent(grad)
+        if hasattr(spec.cls, "encode_grad") and _is_encoded_as(core, spec, ctx.names, saved):
+            grads = field_values(live(core))  # type: ignore[arg-type]
+            found = [grads[n] if need else None for n, need in zip(ctx.names, wanted, strict=True)]
+            return None, None, None, *found
+        inputs = recomputable(saved, wanted)
+        with torch.enable_grad():
+            fields = dict(zip(ctx.names, inputs, strict=True))
+            dense = value_of(make(spec, ctx.form, {**ctx.statics, **fields}))
+        return None, None, None, *pull_back([dense], [grad], inputs)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        if not ctx.spec.transparent:
+            raise DispatchError(
+                f"Forward-mode derivatives cannot pass from the fields of {ctx.spec.name} to its "
+                "value.\nMake the wrapper itself the dual tensor, or use reverse mode."
+            )
+        return tangents[3]
+
+
+def _is_encoded_as(
+    grad: Tensor, spec: WrapperSpec, names: list[str], fields: Sequence[Tensor]
+) -> bool:
+    if not isinstance(grad, WrapperBase) or grad._sk_spec is not spec or grad._sk_base is not None:
+        return False
+    shapes = {name: field.shape for name, field in zip(names, fields, strict=True)}
+    return {name: t.shape for name, t in tensor_fields(grad).items()} == shapes
+
+
+class _Peel(torch.autograd.Function):
+    """The inner tensor of a transparent wrapper."""
+
+    @staticmethod
+    def forward(ctx: Any, w: WrapperBase) -> Tensor:
+        ctx.spec, ctx.statics = w._sk_spec, static_fields(w)
+        return _detach(_counted_inner(w))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return within(grad, ctx.spec, ctx.statics)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return without(tangents[0], ctx.spec)
+
+
+def peel(w: WrapperBase) -> Tensor:
+    if is_recorded([w]):
+        return _Peel.apply(w)
+    return _counted_inner(w) if _may_be_saved() else getattr(w, w._sk_spec.inner)
+
+
+def _may_be_saved() -> bool:
+    """Even a tensor that needs no gradient is saved for those of the other operands."""
+    return torch.is_grad_enabled() and not _compat.below_autograd()
+
+
+def _counted_inner(w: WrapperBase) -> Tensor:
+    """The inner tensor with the version counter of `w`, so that backward notices a write to `w`.
+
+    Autograd gives a view or a `detach` of a wrapper its base's counter, but not the tensor inside.
+    """
+    inner = getattr(w, w._sk_spec.inner)
+    ours = isinstance(inner, WrapperBase)
+    if not (ours or type(inner) is Tensor) or w.is_inference() or _compat.is_being_traced():
+        return inner
+    with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
+        twin = _compat.make_subclass(inner._sk_spec.cls if ours else Tensor, w)
+        _compat.set_data(twin, inner)
+    if ours:
+        twin.__dict__.update(field_values(inner), _sk_base=inner._sk_base)
+    return twin
+
+
+def without(t: Tensor, spec: WrapperSpec) -> Tensor:
+    """`t` less its layer of this transparent class, if it has one."""
+    if not has_layer(t, spec):
+        return t
+    w: Any = t
+    if w._sk_spec is spec:
+        return peel(w)
+    return within(without(peel(w), spec), w._sk_spec, static_fields(w))
+
+
+def within(t: Tensor, spec: WrapperSpec, statics: Mapping[str, Any]) -> Tensor:
+    """`t` inside a layer of this transparent class, unless it has one already or is sparse."""
+    if not can_wrap(t) or has_layer(t, spec):
+        return t
+    return build(spec, {**statics, spec.inner: t})
+
+
+class _Decode(torch.autograd.Function):
+    """The value of an encoded wrapper, which has the wrapper's own gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, w: WrapperBase) -> Tensor:
+        dense = value_of(w)
+        # An alias of a field could be changed in place behind autograd's back.
+        base = _compat.view_base(dense)
+        fields = tensor_fields(w).values()
+        return dense.clone() if base is not None or any(dense is t for t in fields) else dense
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads[0]
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0]
+
+
+def _is_traced_from_above(w: WrapperBase) -> bool:
+    """`torch.func`, export and `make_fx` follow operators on a wrapper, but not its fields."""
+    return _compat.in_func_transform() or _compat.is_exporting() or _compat.is_tracked_by_make_fx(w)
+
+
+def decoded(w: WrapperBase) -> Tensor:
+    if _is_traced_from_above(w):
+        return _copied(w)
+    return _Decode.apply(w) if is_recorded([w]) else value_of(w)
+
+
+def _copied(w: WrapperBase) -> Tensor:
+    """The dense value by way of ordinary operators."""
+    return torch.empty(w.shape, dtype=w.dtype, device=w.device).copy_(w)
+
+
+def materialized(t: Tensor) -> Tensor:
+    """The value through all of our layers."""
+    if isinstance(t, WrapperBase) and _is_traced_from_above(t):
+        return _copied(t)
+    if not is_recorded([t]):
+        while isinstance(t, WrapperBase) and t._sk_spec.transparent:
+            t = peel(t)
+        return fully_dense(t)
+    shared = False
+    while isinstance(t, WrapperBase):
+        shared = t._sk_spec.transparent
+        t = peel(t) if shared else decoded(t)
+    # Autograd does not know that the two share memory, so a write to one would be missed.
+    return t.clone() if shared else t
+
+
+class _Unpack(torch.autograd.Function):
+    """The floating fields of a wrapper whose class keeps gradients in its own encoding."""
+
+    @staticmethod
+    def forward(ctx: Any, w: WrapperBase, names: list[str]) -> Any:
+        ctx.spec, ctx.names, ctx.values = w._sk_spec, names, field_values(w)
+        return tuple(_detach(w.__dict__[name]) for name in names)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return build(ctx.spec, {**ctx.values, **dict(zip(ctx.names, grads, strict=True))}), None
+
+
+def can_go_live(w: WrapperBase) -> bool:
+    """Whether the gradients of the wrapper's fields would have anywhere to go."""
+    if w._sk_spec.transparent or not is_recorded([w]):
+        return True
+    return is_as_built(w) or hasattr(w, "encode_grad")
+
+
+def is_as_built(w: WrapperBase) -> bool:
+    return "_sk_live" in w.__dict__ and type(w.grad_fn).__name__ == "_BuildBackward"
+
+
+def live(w: WrapperBase) -> WrapperBase:
+    """A twin of a whole wrapper whose fields are in the autograd graph."""
+    if not is_recorded([w]):
+        return w
+    if w._sk_spec.transparent:
+        fields = {w._sk_spec.inner: peel(w)}
+    elif is_as_built(w):
+        fields = w.__dict__["_sk_live"]
+    else:
+        names = [n for n, t in tensor_fields(w).items() if t.is_floating_point() or t.is_complex()]
+        fields = dict(zip(names, _Unpack.apply(w, names), strict=True))
+    # Operators on the twin itself, as opposed to its fields, must still reach the wrapper.
+    twin: WrapperBase = _Twin.apply(w)
+    twin.__dict__.update(fields)
+    return twin
+
+
+class _Twin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, w: WrapperBase) -> Tensor:
+        return rebuilt(w, {})
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads[0]
+
+
+def keep_gradient_encoded(w: WrapperBase) -> None:
+    """Has autograd pass the gradient of a leaf through its class's `encode_grad`."""
+    core: Any = unwrap_transparent(w)
+    if hasattr(core, "encode_grad") and core._sk_base is None and w.requires_grad and w.is_leaf:
+        # The hook holds an alias: a tensor that its own hook holds waits for the garbage collector.
+        hook = functools.partial(_encode_gradient, rebuilt(w, {}))
+        _compat.set_first_hook(w, ENCODING_HOOK, torch.utils.hooks.unserializable_hook(hook))
+
+
+def _encode_gradient(w: WrapperBase, grad: Tensor | None) -> Tensor | None:
+    if grad is None:
+        return None
+    *layers, core = iter_layers(w)
+    if not can_wrap(grad):
+        raise DispatchError(
+            f"{core._sk_spec.name} encodes its gradient, but got a {grad.layout} one, whose layout "
+            "torch lets no hook change.\nBuild the embedding with sparse=False."
+        )
+    while isinstance(grad, WrapperBase) and grad._sk_spec.transparent:
+        grad = peel(grad)
+    fields = tensor_fields(core)
+    if not _is_encoded_as(grad, core._sk_spec, list(fields), list(fields.values())):
+        grad = view_base(core).encode_grad(materialized(grad))  # type: ignore[attr-defined]
+    if is_encoded(grad) and not grad.requires_grad and grad.stride() != core.stride():
+        grad = restrided(grad, core.stride())
+    for layer in reversed(layers):
+        grad = within(grad, layer._sk_spec, static_fields(layer))
+    return grad

@@ -1,0 +1,1 @@
+"""How an operator on a wrapper finds what handles it."""

@@ -1,0 +1,191 @@
+"""Matching a call of a torch function to the operator or function that has rules for it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+
+from ..._core.op_schema import Args, Kwargs, OpSchema, overloads, schema_of
+from ..._core.rules import Rule, arguments_for
+from ...errors import DispatchError
+from ..wrapper_base import WrapperBase
+from .rule_call import RULES
+
+Call = tuple[OpSchema | None, Args, Kwargs]
+
+
+class Shortcut(NamedTuple):
+    rule: Rule
+    schema: OpSchema
+    # Where the call's one wrapper is. It may be a lazy view, which the rule must not get.
+    position: int
+    defaults: Args
+
+
+# Python's operators, with whether the operands are swapped.
+_OPERATORS = {
+    f"__{prefix}{symbol}__": (name, prefix == "r")
+    for symbol, name in {
+        "matmul": "matmul",
+        "add": "add",
+        "sub": "sub",
+        "mul": "mul",
+        "truediv": "div",
+        "pow": "pow",
+    }.items()
+    for prefix in ("", "r")
+}
+_ANY_TENSOR = torch.empty(0, device="meta")
+_SPELLINGS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
+
+# Operators whose rules must be tried above autograd.
+_EARLY: set[int] = set()
+# For each function seen: the plans that it may stand for, and whether its operands are swapped.
+_CANDIDATES: dict[Any, tuple[tuple[OpSchema, ...], bool]] = {}
+
+
+def try_early(op: object) -> None:
+    _EARLY.add(id(op))
+
+
+def forget_calls() -> None:
+    """Drops all that was worked out from the rules."""
+    _CANDIDATES.clear()
+    SHORTCUTS.clear()
+
+
+class _Shortcuts(dict[tuple[Any, ...], Shortcut | None]):
+    """For a function and the types of its arguments: their only rule, if the types decide that."""
+
+    def __missing__(self, key: tuple[Any, ...]) -> Shortcut | None:
+        found = self[key] = _find_shortcut(*key)
+        return found
+
+
+SHORTCUTS = _Shortcuts()
+
+
+def _find_shortcut(function: Any, *types: type) -> Shortcut | None:
+    ours = [(i, cls._sk_spec) for i, cls in enumerate(types) if issubclass(cls, WrapperBase)]
+    if len(ours) != 1 or not all(issubclass(cls, torch.Tensor | None) for cls in types):
+        return None
+    ((position, spec),) = ours
+    args = [None if cls is type(None) else _ANY_TENSOR for cls in types]
+    schema, bound, named = match(function, args, {}) or (None, (), {})
+    if schema is None or spec.transparent or _CANDIDATES[function][1]:
+        return None
+    if not schema.decompose or schema.is_view or schema.written:
+        return None
+    classes = tuple(spec.cls if i == position else cls for i, cls in enumerate(types))
+    rules = [rule for group in RULES.ranked(schema.op, classes) for rule in group]
+    if len(rules) != 1 or rules[0].differentiable:
+        return None
+    try:
+        bound, named = arguments_for(rules[0], schema, bound, named)
+    except DispatchError:
+        # The rule does not take one of the arguments, which the long way reports with its value.
+        return None
+    if named or len(bound) < len(args):
+        return None
+    return Shortcut(rules[0], schema, position, bound[len(args) :])
+
+
+@functools.cache
+def is_replaced_early(function: Any) -> bool:
+    """Whether a function computes something, and reaches dispatch only as other operators."""
+    if inspect.isfunction(function):
+        return function.__module__ == "torch.nn.functional"
+    schemas = [schema_of(op) for op in overloads(packet_of_operator(function)) or ()]
+    computes = not any(schema.is_view for schema in schemas)
+    return computes and any(schema.decompose and schema.returns_tensors for schema in schemas)
+
+
+def packet_of_operator(function: object) -> Any:
+    """`aten.matmul` for `Tensor.__matmul__`; anything else as it is."""
+    name = getattr(function, "__name__", "")
+    if name in _OPERATORS and getattr(torch.Tensor, name) is function:
+        return getattr(torch.ops.aten, _OPERATORS[name][0])
+    return function
+
+
+def match(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+    """The call in the terms that its rules are written in, or None if it can have none."""
+    entry = _CANDIDATES.get(function)
+    if entry is None:
+        # A Python function that names its operator calls that operator itself.
+        direct = (
+            None if inspect.isfunction(function) and hasattr(function, "operator") else function
+        )
+        found = overloads(packet_of_operator(direct)) or ()
+        swapped = _OPERATORS.get(getattr(function, "__name__", ""), ("", False))[1]
+        entry = _CANDIDATES[function] = (
+            tuple(schema_of(op) for op in found if id(op) in _EARLY),
+            swapped,
+        )
+    schemas, swapped = entry
+    for schema in schemas:
+        bound = _bound(schema, args[::-1] if swapped else args, kwargs)
+        if bound is not None:
+            return schema, *bound
+    if id(function) in RULES.entries and inspect.isfunction(function):
+        return _with_defaults(function, args, kwargs)
+    return None
+
+
+def _bound(schema: OpSchema, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] | None:
+    """The call as dispatch would give it for this overload, or None if it is for another."""
+    count = len(schema.positional)
+    if count == 2 and schema.types[1] == "List[int]" and len(args) > 1 and _is_int(args[1]):
+        args = (args[0], list(args[1:]))
+    if len(args) > count:
+        return None
+    values = dict(zip(schema.names, args, strict=False))
+    for name, value in kwargs.items():
+        name = name if name in schema.names else _SPELLINGS.get(name, name)
+        if name in schema.names and name not in values:
+            values[name] = value
+        elif not (name == "out" and value is None):
+            return None
+    for name, kind, size in zip(schema.names, schema.types, schema.list_sizes, strict=True):
+        if name not in values:
+            if name not in schema.defaults:
+                return None
+            values[name] = schema.defaults[name]
+        elif kind == "Tensor" and isinstance(values[name], torch.Tensor):
+            continue
+        elif "List[int]" in kind and _is_int(values[name]):
+            values[name] = [values[name]] * (size or 1)
+        elif not _has_type(values[name], kind):
+            return None
+    return tuple([values.pop(name) for name in schema.positional]), values
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
+
+
+def _has_type(value: object, kind: str) -> bool:
+    """Enough of a check to tell the overloads of one packet apart."""
+    if kind.startswith("Optional["):
+        return value is None or _has_type(value, kind[9:-1])
+    if kind.startswith("List["):
+        return isinstance(value, (list, tuple)) and all(_has_type(v, kind[5:-1]) for v in value)
+    if kind in ("Tensor", "str", "bool"):
+        return isinstance(value, {"Tensor": torch.Tensor, "str": str, "bool": bool}[kind])
+    return (
+        not isinstance(value, (torch.Tensor, list, tuple, str, bool, type(None)))
+        or kind == "Device"
+    )
+
+
+def _with_defaults(function: Any, args: Args, kwargs: Kwargs) -> Call:
+    """A Python function passes all its arguments on, but not always by position."""
+    try:
+        bound = inspect.signature(function).bind(*args, **kwargs)
+    except TypeError:
+        return None, args, kwargs
+    bound.apply_defaults()
+    return None, bound.args, bound.kwargs

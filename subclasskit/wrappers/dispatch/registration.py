@@ -1,0 +1,121 @@
+"""Registering rules."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+
+from ..._core.op_schema import schema_of
+from ..._core.rules import Rule, drop_default, name_of, operator_rules
+from ...errors import DefinitionError
+from ..wrapper_base import SPECS, WrapperBase, see_functions
+from . import overload_matching
+from .rule_call import RULES
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def implements(op: Any, *classes: type, differentiable: bool = False) -> Callable[[F], F]:
+    """Makes a function the rule for `op` (or a list of them) where these classes meet.
+
+    The operands may come in any order. One of the two classes may be any tensor class.
+    """
+    tensors = all(isinstance(cls, type) and issubclass(cls, torch.Tensor) for cls in classes)
+    if not (
+        tensors and 1 <= len(classes) <= 2 and any(issubclass(c, WrapperBase) for c in classes)
+    ):
+        raise DefinitionError(
+            f"sk.implements({name_of(op)}, ...) was given the classes {classes!r}.\n"
+            "Pass one or two tensor classes, at least one of them defined with @sk.tensor."
+        )
+    return rule_decorator(op if isinstance(op, (list, tuple)) else [op], classes, differentiable)
+
+
+def rule_decorator(
+    targets: Sequence[Any], classes: tuple[type, ...], differentiable: bool
+) -> Callable[[F], F]:
+    owner = classes[0].__name__
+    if not targets:
+        raise DefinitionError(f"{owner}.implements needs an operator.\nPass one, such as F.linear.")
+    targets = [overload_matching.packet_of_operator(target) for target in targets]
+    for target in targets:
+        if operator_rules(target, lambda *args, **kwargs: None, classes) is None:
+            _require_overridable(target, owner)
+
+    def register(fn: F) -> F:
+        if not callable(fn):
+            raise DefinitionError(f"A rule of {owner} is {fn!r}.\nDecorate a function.")
+        _refuse_handler(fn, owner)
+        pairs: list[tuple[Any, Rule]] = []
+        early: list[Any] = []
+        for target in targets:
+            found = operator_rules(target, fn, classes, differentiable=differentiable)
+            if found is None:
+                found = [
+                    (target, Rule(_fitted(fn, target), classes, differentiable=differentiable))
+                ]
+                early.append(target)
+            else:
+                early += [op for op, _ in found if differentiable or schema_of(op).decompose]
+            pairs += found
+        RULES.add(pairs)
+        for op in early:
+            overload_matching.try_early(op)
+        overload_matching.forget_calls()
+        for spec in SPECS:
+            spec.routes.clear()
+            if any(issubclass(cls, WrapperBase) and issubclass(spec.cls, cls) for cls in classes):
+                spec.has_rules = True
+                if early:
+                    see_functions(spec)
+        return fn
+
+    return register
+
+
+def _refuse_handler(fn: Callable[..., Any], owner: str) -> None:
+    """A function of `(func, types, args, kwargs)` may fit an overload, but not the right one."""
+    parameters = inspect.signature(fn).parameters.values()
+    if {"args", "kwargs"} <= {p.name for p in parameters if p.kind is p.POSITIONAL_OR_KEYWORD}:
+        raise DefinitionError(
+            f"A rule of {owner} takes `args` and `kwargs` as two values.\n"
+            "Give it the operator's own arguments, such as `(input, weight, bias=None)`."
+        )
+
+
+def _require_overridable(target: Any, owner: str) -> None:
+    """A rule for a function that never asks its arguments would silently never fire."""
+    code = getattr(inspect.unwrap(target), "__code__", None) if callable(target) else None
+    asks = code is not None and any("torch_function" in name for name in code.co_names)
+    if not inspect.isfunction(target) or not (
+        asks or target in torch.overrides.get_testing_overrides()
+    ):
+        raise DefinitionError(
+            f"{owner} cannot have a rule for {target!r}, which tensors cannot override.\n"
+            "Write @Cls.implements(op) with an ATen or custom operator, or a function of torch."
+        )
+
+
+def _fitted(fn: Callable[..., Any], function: Any) -> Callable[..., Any]:
+    """`fn`, made to take every argument of the Python function that it is a rule for."""
+    ours, theirs = inspect.signature(fn).parameters, inspect.signature(function).parameters
+    open_ended = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+    if any(p.kind is p.VAR_POSITIONAL for p in ours.values()) or any(
+        p.kind in open_ended for p in theirs.values()
+    ):
+        return fn
+    count = sum(p.kind <= p.POSITIONAL_OR_KEYWORD for p in ours.values())
+    any_keyword = any(p.kind is p.VAR_KEYWORD for p in ours.values())
+
+    @functools.wraps(fn)
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        kwargs.update(zip(list(theirs)[count:], args[count:], strict=False))
+        for name in [name for name in kwargs if name not in ours and not any_keyword]:
+            drop_default(kwargs, name, theirs[name].default, function, fn.__qualname__)
+        return fn(*args[:count], **kwargs)
+
+    return rule

@@ -1,0 +1,1 @@
+"""Wrappers whose `materialize` gives their value."""

@@ -1,0 +1,128 @@
+"""Running any operator on the dense values of its encoded operands, and writing changes back."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from ..._core.op_schema import Args, Kwargs, OpSchema
+from ..._core.pytree import map_tensors, tensors_in
+from ...errors import DispatchError
+from ..interop.resharding import leaves
+from ..wrapper_base import WrapperBase, become, is_encoded, meta_of, tensor_fields, view_base
+from .fallback_tracking import report
+from .mutation import encoded_like, require_fit, require_writable, store
+from .structural_ops import restrided
+from .views import laid_out, seen_as, value_of
+
+Tensor = torch.Tensor
+
+# These make a new tensor from the metadata of their first argument.
+_READS_METADATA = frozenset(
+    [f"aten::{kind}_like" for kind in ("empty", "zeros", "ones", "full", "rand", "randn")]
+    + [f"aten::new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")]
+)
+# These never read what they overwrite, so a wrapper from `to_empty` need not be decoded.
+_OVERWRITES = frozenset(f"aten::{name}_" for name in ("copy", "fill", "zero", "uniform", "normal"))
+# These address their argument's memory directly, so it must lie as the wrapper says.
+_READS_MEMORY = frozenset(["aten::as_strided_copy", "aten::as_strided_scatter"])
+
+
+def run(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    operands = [t for t in tensors_in(args, kwargs) if is_encoded(t)]
+    targets = [t for t in schema.targets(args, kwargs) if is_encoded(t)]
+    for w in targets:
+        require_writable(w, schema.op)
+    report(schema, operands[0])
+    if targets:
+        return _write(schema, args, kwargs, operands, targets)
+
+    def dense(t: Tensor) -> Tensor:
+        if not is_encoded(t):
+            return t
+        if schema.qualified_name in _READS_METADATA:
+            return _blank(t)
+        if schema.qualified_name in _READS_MEMORY:
+            return seen_as(_private_copy(view_base(t)), meta_of(t))
+        return value_of(t)
+
+    return schema.call(*map_tensors(dense, args), **map_tensors(dense, kwargs))
+
+
+def _blank(w: WrapperBase) -> Tensor:
+    # Over another library's tensor the value may be of that class too, and only decoding tells.
+    if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaves(w)):
+        return _private_copy(w)
+    return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
+
+
+def _private_copy(w: WrapperBase) -> Tensor:
+    """The value in memory of its own, since `materialize` may return a field or a view of one."""
+    return laid_out(value_of(w), meta_of(w))
+
+
+def _identity(w: WrapperBase) -> Hashable:
+    """The same for all the views and aliases of one wrapper."""
+    base = w._sk_base or meta_of(w)
+    return (w._sk_spec, base.dtype, *map(id, tensor_fields(w).values()))
+
+
+def _write(
+    schema: OpSchema,
+    args: Args,
+    kwargs: Kwargs,
+    operands: list[WrapperBase],
+    targets: list[WrapperBase],
+) -> Any:
+    # Operands that are views of one wrapper become views of one dense tensor, as in plain torch.
+    bases: dict[Hashable, tuple[WrapperBase, Tensor]] = {}
+    for w in targets:
+        key, base = _identity(w), view_base(w)
+        if key not in bases:
+            alone = base is w and sum(_identity(other) == key for other in operands) == 1
+            unread = alone and schema.qualified_name in _OVERWRITES
+            bases[key] = base, _blank(w) if unread else _private_copy(base)
+
+    stand_ins: dict[int, Tensor] = {}
+    for w in operands:
+        written = bases.get(_identity(w))
+        if written is None or meta_of(written[0]) != (w._sk_base or meta_of(w)):
+            if any(w is target for target in targets):
+                raise DispatchError(
+                    f"{schema.op} writes to one {w._sk_spec.name} through aliases that are laid "
+                    "out differently.\nWrite to them one at a time."
+                )
+            stand_ins[id(w)] = value_of(w)
+        else:
+            dense = written[1]
+            stand_ins[id(w)] = dense if w._sk_base is None else seen_as(dense, meta_of(w))
+
+    def swap(t: Tensor) -> Tensor:
+        return stand_ins.get(id(t), t)
+
+    result = schema.call(*map_tensors(swap, args), **map_tensors(swap, kwargs))
+
+    for w in targets:
+        if w._sk_base is not None and stand_ins[id(w)].shape != w.shape:
+            raise DispatchError(
+                f"{schema.op} would resize a view of a {w._sk_spec.name} from {tuple(w.shape)} "
+                f"to {tuple(stand_ins[id(w)].shape)}.\nPass an `out` that has the result's shape."
+            )
+    # Nothing changes until every target has been encoded.
+    try:
+        updates = [(base, dense, encoded_like(base, dense)) for base, dense in bases.values()]
+    except Exception as error:
+        error.add_note(f"The write was made by {schema.op}.")
+        raise
+    for base, dense, new in updates:
+        if dense.shape == base.shape:
+            require_fit(base, new)
+    for base, dense, new in updates:
+        if dense.shape == base.shape:
+            store(base, new)
+        else:
+            become(base, restrided(new, dense.stride()))
+    originals = {id(stand_ins[id(w)]): w for w in targets}
+    return map_tensors(lambda t: originals.get(id(t), t), result)

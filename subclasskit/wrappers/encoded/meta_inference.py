@@ -1,0 +1,162 @@
+"""Finding the shape, strides and dtype of the value that an encoded wrapper's fields stand for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import types
+from collections.abc import Hashable, Mapping
+from typing import Any, NoReturn
+
+import torch
+
+from ... import _compat
+from ...errors import DefinitionError
+from ..wrapper_base import (
+    TensorMeta,
+    WrapperBase,
+    WrapperSpec,
+    can_wrap,
+    field_values,
+    make,
+    meta_of,
+    tensor_fields,
+    wrap_transparent,
+)
+from .fallback_tracking import unwatched
+
+Tensor = torch.Tensor
+_META = torch.device("meta")
+_KNOWN: dict[Hashable, TensorMeta] = {}
+_MOST_KNOWN = 4096
+_CONSTANTS = (WrapperSpec, int, float, str, torch.dtype, torch.device)
+
+
+def _not_yet(wanted: str) -> Any:
+    def refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._sk_spec.name
+        raise DefinitionError(
+            f"{name} asks for its own {wanted} before it has one: that comes from what "
+            f"{name}.materialize returns.\nUse its fields; a static one can hold a size or dtype."
+        )
+
+    return refuse
+
+
+@functools.cache
+def _draft_class(cls: type[WrapperBase]) -> type[WrapperBase]:
+    body: dict[str, Any] = {name: property(_not_yet(name)) for name in ("shape", "dtype", "ndim")}
+    body |= {name: _not_yet(name) for name in ("size", "dim", "numel", "stride")}
+    body |= {
+        "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
+        "__len__": _not_yet("length"),
+        "__torch_function__": _compat.disabled_torch_function_impl,
+        "__torch_dispatch__": classmethod(_not_yet("value")),
+        "__module__": cls.__module__,
+        "_sk_is_draft": True,
+    }
+    return types.new_class(cls.__name__, (cls,), exec_body=lambda names: names.update(body))
+
+
+def draft(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
+    """A wrapper that holds the fields but has no shape yet, for the user's methods to run on."""
+    w = _compat.make_wrapper_subclass(_draft_class(spec.cls), (0,), device=device_of(spec, values))
+    w.__dict__.update(values)
+    return w
+
+
+def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
+    tensors = [values[name] for name in spec.tensor_names if values.get(name) is not None]
+    # A 0-d tensor may stay on the CPU beside tensors that are elsewhere.
+    placed = [t for t in tensors if t.dim()] or tensors
+    return placed[0].device if placed else torch.device("cpu")
+
+
+def decode(w: WrapperBase) -> Tensor:
+    """What the user's `materialize` returns for a whole wrapper."""
+    # Autocast would make the dtype of the value depend on where it is asked for.
+    with _compat.DisableAutocast():
+        dense = type(w).materialize.__wrapped__(w)  # type: ignore[attr-defined]
+    if not isinstance(dense, Tensor) or not can_wrap(dense):
+        kind = f"{dense.layout} tensor" if isinstance(dense, Tensor) else type(dense).__name__
+        raise DefinitionError(
+            f"{w._sk_spec.name}.materialize returned a {kind}.\n"
+            "Return the dense tensor that the fields stand for."
+        )
+    return dense
+
+
+def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
+    """The form of the dense value: found on meta tensors if `materialize` runs there."""
+    w = draft(spec, values)
+    if any(map(_compat.is_fake, tensor_fields(w).values())):
+        with unwatched():
+            return _settled(decode(w))
+    key = _key((spec, torch.get_default_dtype(), *field_values(w).values()))
+    form = _KNOWN.get(key)
+    if form is None:
+        # The user's modes must not take this for work, or wrap what it makes.
+        with _compat.disable_current_modes(), torch.no_grad(), unwatched():
+            # Whatever goes wrong here goes wrong again below if it is not meta's fault.
+            with contextlib.suppress(Exception):
+                form = _settled(decode(draft(spec, _fields_on_meta(w))))
+            if form is None:
+                return _by_decoding(w)
+        if key is not None:
+            if len(_KNOWN) >= _MOST_KNOWN:
+                _KNOWN.clear()
+            _KNOWN[key] = form
+    return form._replace(device=w.device)
+
+
+def _by_decoding(w: WrapperBase) -> TensorMeta:
+    try:
+        return _settled(decode(w))
+    except Exception as error:
+        shapes = ", ".join(f"{name} of {tuple(t.shape)}" for name, t in tensor_fields(w).items())
+        error.add_note(f"{w._sk_spec.name}.materialize was run on {shapes}, to find its shape.")
+        raise
+
+
+def _settled(dense: Tensor) -> TensorMeta:
+    """A whole wrapper has no gaps, overlaps or offset, whatever `materialize` returned."""
+    stride = dense.stride()
+    if not dense.is_contiguous():
+        stride = torch.empty_like(stand_in(meta_of(dense))).stride()
+    return TensorMeta(dense.shape, stride, dense.dtype, dense.device)
+
+
+def stand_in(form: TensorMeta) -> Tensor:
+    """A meta tensor with these sizes and strides."""
+    return torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device=_META)
+
+
+def _fields_on_meta(w: WrapperBase) -> dict[str, Any]:
+    return field_values(w) | {name: _on_meta(inner) for name, inner in tensor_fields(w).items()}
+
+
+def _on_meta(t: Tensor) -> Any:
+    if not isinstance(t, WrapperBase):
+        return stand_in(meta_of(t)) if can_wrap(t) else t.to(_META)
+    spec = t._sk_spec
+    values = _fields_on_meta(t)
+    if spec.transparent:
+        return wrap_transparent(spec, values[spec.inner], values)
+    base = t._sk_base and t._sk_base._replace(device=_META)
+    return make(spec, meta_of(t)._replace(device=_META), values, base)
+
+
+def _key(value: Any) -> Any:
+    """All that the form can depend on, or None if that may change without notice."""
+    if isinstance(value, WrapperBase):
+        parts = [_key(field) for field in field_values(value).values()]
+        own = (value._sk_spec, meta_of(value), value._sk_base)
+        return None if None in parts else (*own, *parts)
+    if isinstance(value, Tensor):
+        plain = type(value) is Tensor and can_wrap(value)
+        return (value.shape, value.stride(), value.dtype) if plain else None
+    if isinstance(value, tuple):
+        parts = [_key(item) for item in value]
+        return None if None in parts else tuple(parts)
+    constant = value is None or isinstance(value, _CONSTANTS)
+    return (type(value), value) if constant else None

@@ -1,0 +1,204 @@
+"""The operators that an encoded wrapper runs on its fields, so that the encoding is kept.
+
+Each returns NotImplemented for the calls that it leaves to the dense fallback.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import _compat
+from ..._compat import callers
+from ..._core.op_schema import Args, Kwargs, OpSchema
+from ..._core.pytree import map_tensors
+from ...errors import DispatchError
+from ..wrapper_base import (
+    TensorMeta,
+    WrapperBase,
+    become,
+    field_values,
+    is_encoded,
+    make,
+    meta_of,
+    tensor_fields,
+)
+from .meta_inference import stand_in
+from .mutation import assign, follows_casts, misfit, store
+from .views import lazy_view, meta_view, view_from_meta
+
+Tensor = torch.Tensor
+Handler = Callable[[OpSchema, Args, Kwargs], Any]
+
+
+def _copied(w: WrapperBase, options: Kwargs, copy: Callable[..., Tensor]) -> Any:
+    """`w` with `copy(field, dtype, device)` for each field, and the metadata that `options` ask."""
+    dtype, device = options.get("dtype") or w.dtype, options.get("device") or w.device
+    if options.get("layout") not in (None, torch.strided) or options.get("pin_memory"):
+        return NotImplemented
+    same_kind = dtype.is_floating_point and w.is_floating_point()
+    same_kind = same_kind or (dtype.is_complex and w.is_complex())
+    if dtype != w.dtype and not (same_kind and dtype.itemsize > 1):
+        return NotImplemented
+
+    form, base = meta_of(w), w._sk_base
+    layout = options.get("memory_format") or torch.preserve_format
+    if base is not None or layout != torch.preserve_format:
+        stride = torch.empty_like(stand_in(form), memory_format=layout).stride()
+        # A view keeps the encoding only if it is all of its base, and is to stay as it lies.
+        if base is not None and (stride != form.stride or not _spans(form, base)):
+            return NotImplemented
+        form = form._replace(stride=stride)
+
+    def field_dtype(field: Tensor) -> torch.dtype:
+        if dtype == w.dtype or not follows_casts(field):
+            return field.dtype
+        if not field.is_complex():
+            return dtype.to_real()
+        return torch.promote_types(dtype, torch.complex64)
+
+    fields = {name: copy(t, field_dtype(t), device) for name, t in tensor_fields(w).items()}
+    # "cuda" has become "cuda:0" by now.
+    device = next(iter(fields.values())).device
+    base = base and base._replace(dtype=dtype, device=device)
+    return make(
+        w._sk_spec, form._replace(dtype=dtype, device=device), field_values(w) | fields, base
+    )
+
+
+def _spans(form: TensorMeta, base: TensorMeta) -> bool:
+    return form[2:] == base[2:] and math.prod(form.shape) == math.prod(base.shape)
+
+
+def _to_copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    def copy(field: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return field.to(device, dtype, kwargs.get("non_blocking", False), copy=True)
+
+    return _copied(args[0], kwargs, copy)
+
+
+def _empty_like(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Keeps the encoding for `Module.to_empty`. Any other empty tensor is scratch space."""
+    w, device = args[0], kwargs.get("device")
+    if device is None or not (w.is_meta or device.type == "meta" or callers.in_to_empty()):
+        return NotImplemented
+
+    def blank(field: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        # Stray bytes in a field of indices could make `materialize` fail.
+        factory = torch.empty_like if isinstance(field, WrapperBase) else torch.zeros_like
+        return factory(field, dtype=dtype, device=device)
+
+    return _copied(w, kwargs, blank)
+
+
+def restrided(w: WrapperBase, stride: tuple[int, ...]) -> WrapperBase:
+    """The same whole wrapper, saying that its value lies in another order."""
+    return make(w._sk_spec, meta_of(w)._replace(stride=tuple(stride)), field_values(w))
+
+
+def _new_empty_strided(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Autograd stores a gradient by copying it into one of these, so an encoded one needs it."""
+    w, size, stride = args
+    if not hasattr(w, "encode_grad") or w._sk_base is not None or tuple(size) != w.shape:
+        return NotImplemented
+    copy = _to_copy(schema, args, kwargs) if _compat.in_backward() else NotImplemented
+    return copy if copy is NotImplemented else restrided(copy, stride)
+
+
+def _copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    w, source = args[:2]
+    if not isinstance(source, WrapperBase) or source._sk_spec is not w._sk_spec:
+        return NotImplemented
+    if w.shape != source.shape or misfit(w, source):
+        return NotImplemented
+    if w.dtype != source.dtype and not (w.is_floating_point() and source.is_floating_point()):
+        return NotImplemented
+    if w._sk_base is not None or source._sk_base is not None:
+        # Two views that each show all of their base in the same way, as `view(-1)` does.
+        same = w._sk_base == source._sk_base and meta_of(w) == meta_of(source)
+        if not same or w._sk_base is None or not _is_dense_in(w, w._sk_base):
+            return NotImplemented
+    store(w, source)
+    return w
+
+
+def _is_dense_in(w: WrapperBase, base: TensorMeta) -> bool:
+    form = meta_of(w)
+    return _spans(form, base) and torch.empty_like(stand_in(form)).stride() == form.stride
+
+
+def _set(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    w = args[0]
+    if len(args) != 2 or not isinstance(args[1], Tensor):
+        raise DispatchError(
+            f"{schema.op} gives raw memory to a {w._sk_spec.name}, which only has fields.\n"
+            "Assign a tensor to its `.data`, or call sk.materialize on it first."
+        )
+    assign(w, args[1])
+    return w
+
+
+def _reshape_in_place(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """`t_`, `squeeze_` and their kin turn the wrapper into a lazy view of what it was."""
+    w, meta = args[0], meta_view(args[0])
+    schema.call(meta, *map_tensors(lambda t: stand_in(meta_of(t)), args[1:]), **kwargs)
+    become(w, view_from_meta(w, meta))
+    return w
+
+
+def _each_field(schema: OpSchema, args: Args, kwargs: Kwargs) -> dict[str, Any]:
+    return {name: schema.call(t, *args[1:], **kwargs) for name, t in tensor_fields(args[0]).items()}
+
+
+def _pin_memory(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    w = args[0]
+    return make(
+        w._sk_spec, meta_of(w), field_values(w) | _each_field(schema, args, kwargs), w._sk_base
+    )
+
+
+def _is_pinned(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    return all(_each_field(schema, args, kwargs).values())
+
+
+def _record_stream(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    _each_field(schema, args, kwargs)
+
+
+def _is_set_to(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    w, other = args
+    if not is_encoded(other) or other._sk_spec is not w._sk_spec or meta_of(w) != meta_of(other):
+        return False
+    return all(t is other.__dict__[name] for name, t in tensor_fields(w).items())
+
+
+# Their results alias their argument although their schemas do not say so; `kron` writes to one.
+UNDECLARED_VIEWS = ("aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes")
+
+_BY_NAME: dict[str, Handler] = {
+    "aten::clone": _to_copy,
+    "aten::_to_copy": _to_copy,
+    "aten::empty_like": _empty_like,
+    "aten::new_empty_strided": _new_empty_strided,
+    "aten::copy_": _copy,
+    "aten::set_": _set,
+    "aten::_pin_memory": _pin_memory,
+    "aten::is_pinned": _is_pinned,
+    "aten::record_stream": _record_stream,
+    "aten::is_set_to": _is_set_to,
+}
+
+
+def run(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """The result if this is a structural operator on an encoded wrapper, else NotImplemented."""
+    if not args or not is_encoded(args[0]) or schema.has_out or schema.decompose:
+        return NotImplemented
+    if schema.is_view or schema.qualified_name in UNDECLARED_VIEWS:
+        return lazy_view(schema, args, kwargs)
+    handler = _BY_NAME.get(
+        schema.qualified_name, _reshape_in_place if schema.changes_metadata else None
+    )
+    return handler(schema, args, kwargs) if handler else NotImplemented

@@ -1,0 +1,141 @@
+"""The dense value of an encoded wrapper, and of a lazy view of one.
+
+A lazy view is its base's fields plus its own sizes, strides and offset into the base's value.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from ... import _compat
+from ..._core.op_schema import Args, Kwargs, OpSchema
+from ..._core.pytree import map_tensors
+from ...errors import DispatchError
+from ..wrapper_base import (
+    TensorMeta,
+    WrapperBase,
+    as_view_of,
+    field_values,
+    inner_of,
+    is_empty,
+    is_encoded,
+    make,
+    meta_of,
+    view_base,
+)
+from .meta_inference import decode, stand_in
+
+Tensor = torch.Tensor
+_T, _DETACH, _ALIAS = (
+    torch.ops.aten.t.default,
+    torch.ops.aten.detach.default,
+    torch.ops.aten.alias.default,
+)
+
+
+def value_of(w: WrapperBase) -> Tensor:
+    """The value of one encoded wrapper or lazy view. It may share memory with a field."""
+    if is_empty(w):
+        return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
+    base = view_base(w)
+    dense = decode(base)
+    if dense.shape != base.shape:
+        raise DispatchError(
+            f"{w._sk_spec.name} has shape {tuple(base.shape)}, but its materialize now returns "
+            f"{tuple(dense.shape)}.\nBuild a new wrapper instead of replacing a field."
+        )
+    if dense.dtype != base.dtype:
+        dense = dense.to(base.dtype)
+    if base is w:
+        return dense
+    if is_transposed(w):
+        return dense.t()
+    if is_encoded(dense) or dense.is_conj() or dense.is_neg() or dense.stride() != base.stride():
+        dense = laid_out(dense, meta_of(base))
+    return seen_as(dense, meta_of(w))
+
+
+def fully_dense(t: Tensor) -> Tensor:
+    """The value of `t` through all of our layers, outside autograd."""
+    while isinstance(t, WrapperBase):
+        t = inner_of(t) if t._sk_spec.transparent else value_of(t)
+    return t
+
+
+def laid_out(dense: Tensor, form: TensorMeta) -> Tensor:
+    """A copy of `dense` in memory of its own, with the strides of `form`."""
+    while is_encoded(dense):
+        dense = value_of(dense)
+    return dense.new_empty_strided(form.shape, form.stride).copy_(dense)
+
+
+def seen_as(dense: Tensor, form: TensorMeta) -> Tensor:
+    """The view with this form of a tensor that has no gaps or overlaps."""
+    if dense.dtype != form.dtype:
+        count = dense.numel() * dense.dtype.itemsize // form.dtype.itemsize
+        usable = count * form.dtype.itemsize // dense.dtype.itemsize
+        dense = dense.as_strided((usable,), (1,)).view(form.dtype)
+    view = dense.as_strided(form.shape, form.stride, dense.storage_offset() + form.offset)
+    if form.conj:
+        view = view.conj()
+    return _compat.neg_view(view) if form.neg else view
+
+
+def transposed(form: TensorMeta) -> TensorMeta:
+    return TensorMeta(form.shape[::-1], form.stride[::-1], *form[2:])
+
+
+def is_transposed(w: WrapperBase) -> bool:
+    """Whether `w` is a lazy view that is exactly the transpose of a matrix."""
+    base = w._sk_base
+    return base is not None and len(base.shape) == 2 and meta_of(w) == transposed(base)
+
+
+def meta_view(w: WrapperBase) -> Tensor:
+    """A meta tensor that sits in its storage as `w` sits in its base's value."""
+    base = w._sk_base
+    return stand_in(meta_of(w)) if base is None else seen_as(stand_in(base), meta_of(w))
+
+
+def view_with(w: WrapperBase, form: TensorMeta) -> WrapperBase:
+    """The view of `w`'s base with this form, which is a whole wrapper if it is all of the base."""
+    base = w._sk_base or meta_of(w)
+    if not _is_all_of(form, base):
+        return as_view_of(make(w._sk_spec, form, field_values(w), base), w)
+    return as_view_of(make(w._sk_spec, form, field_values(w)), w)
+
+
+def _is_all_of(form: TensorMeta, base: TensorMeta) -> bool:
+    if len(form.shape) != len(base.shape) or form[2:] != base[2:] or form.shape != base.shape:
+        return False
+    return all(
+        a == b or n == 1 for n, a, b in zip(base.shape, form.stride, base.stride, strict=True)
+    )
+
+
+def view_from_meta(w: WrapperBase, meta: Tensor) -> WrapperBase:
+    """The view of `w`'s base that a view of `meta_view(w)` describes."""
+    form, base = meta_of(meta)._replace(device=w.device), w._sk_base or meta_of(w)
+    if meta.numel():
+        last = form.offset + sum((n - 1) * s for n, s in zip(form.shape, form.stride, strict=True))
+        if (last + 1) * form.dtype.itemsize > math.prod(base.shape) * base.dtype.itemsize:
+            raise DispatchError(
+                f"A view of shape {tuple(form.shape)} reaches past the end of a "
+                f"{w._sk_spec.name} of shape {tuple(base.shape)}, whose memory cannot grow.\n"
+                "Call sk.materialize on it first."
+            )
+    return view_with(w, form)
+
+
+def lazy_view(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a view operator without decoding anything."""
+    w, op = args[0], schema.op
+    if op is _DETACH or op is _ALIAS:
+        return as_view_of(make(w._sk_spec, meta_of(w), field_values(w), w._sk_base), w)
+    if op is _T and w.dim() == 2:
+        return view_with(w, transposed(meta_of(w)))
+    views = schema.call(meta_view(w), *args[1:], **kwargs)
+    return map_tensors(lambda meta: view_from_meta(w, meta), views)

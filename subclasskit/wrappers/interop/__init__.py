@@ -1,0 +1,1 @@
+"""Wrappers under the compiler, `swap_tensors` and `torch.distributed`."""

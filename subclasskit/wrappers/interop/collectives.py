@@ -1,0 +1,169 @@
+"""The operators that torch.distributed runs on wrappers.
+
+A c10d operator writes to its first argument, later, and its schema does not say so. The dense
+fallback would hand it a temporary copy and lose the result.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import _compat
+from ..._compat import callers, distributed
+from ..._core.op_schema import Args, Kwargs, OpSchema
+from ..._core.pytree import map_tensors, tensors_in
+from ...errors import DispatchError
+from ..dispatch.rule_call import has_rule
+from ..encoded.fallback_tracking import report
+from ..encoded.mutation import require_writable
+from ..encoded.views import fully_dense
+from ..wrapper_base import (
+    WrapperBase,
+    WrapperSpec,
+    is_encoded,
+    is_lazy_view,
+    static_fields,
+    unwrap_transparent,
+)
+from .rank_agreement import deep_statics, ranks_agree
+from .resharding import copy_exactly, leaves
+
+Tensor = torch.Tensor
+Route = Callable[[WrapperSpec, OpSchema, Args, Kwargs], Any]
+
+# Waiting for one of these could block the send that the other rank is waiting for.
+_RECEIVES = frozenset(["recv_", "recv_any_source_", "irecv", "batch_p2p_ops"])
+
+
+def route_for(spec: WrapperSpec, schema: OpSchema, usual: Route) -> Route | None:
+    """What handles this operator because of torch.distributed, or None if nothing has to."""
+    name = schema.qualified_name
+    if name == "aten::cat":
+        return functools.partial(_cat, usual)
+    if name == "aten::copy_" and not spec.transparent:
+        return functools.partial(_copy, usual)
+    if has_rule(spec, schema.op):
+        return None
+    if name == "aten::split" and not spec.transparent:
+        return functools.partial(_split, usual)
+    if name == "fsdp::chunk_cat":
+        return _on_values
+    writes = bool(schema.written) or schema.name in _RECEIVES
+    if name.startswith("c10d::") or (name.startswith("_c10d_functional::") and writes):
+        return _collective
+    return None
+
+
+def _on_values(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Packs tensors into a buffer for sending. They are not combined, so no fields can clash."""
+    return schema.call(*map_tensors(fully_dense, args), **kwargs)
+
+
+def _cat(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    return (usual if callers.ddp_broadcast() is None else _on_values)(spec, schema, args, kwargs)
+
+
+def _split(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    if callers.in_distribute_module():
+        raise DispatchError(
+            f"Tensor parallelism would replace a {spec.name} of shape {tuple(args[0].shape)} by "
+            "dense shards.\nParallelize the dense model, then encode each local shard and put it "
+            "back with DTensor.from_local."
+        )
+    if callers.in_distribute_tensor():
+        # It scatters the pieces from a list of lists, where the dispatcher does not look.
+        return _on_values(spec, schema, args, kwargs)
+    return usual(spec, schema, args, kwargs)
+
+
+def _copy(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    target, source = args[:2]
+    if is_encoded(target):
+        broadcast = callers.ddp_broadcast()
+        if broadcast is not None:
+            _broadcast_fields(target, *broadcast)
+            return target
+        alike = is_encoded(source) and source._sk_spec is target._sk_spec
+        sliced = alike and (is_lazy_view(target) or is_lazy_view(source))
+        if sliced and not has_rule(spec, schema.op) and copy_exactly(target, source):
+            return target
+    return usual(spec, schema, args, kwargs)
+
+
+def _broadcast_fields(w: WrapperBase, group: Any, source: int) -> None:
+    """Finishes DDP's broadcast of `w`. Encoding the values that it sent would round them again,
+    needs an `encode`, and can leave the ranks apart if it looks at the old fields.
+    """
+    if not ranks_agree(deep_statics(w), group, w.device):
+        raise DispatchError(
+            f"DistributedDataParallel broadcasts only the tensors of a {w._sk_spec.name}, and the "
+            f"ranks differ in the rest of it; this one has {static_fields(w)}.\n"
+            "Build it from the same values on every rank, or keep what differs in a tensor field."
+        )
+    fields = leaves(w)
+    # The sizes of a sparse encoding follow from its values.
+    sizes = torch.tensor([n for field in fields for n in field.shape] + [0], device=w.device)
+    torch.distributed.broadcast(sizes, group=group, group_src=source)
+    left = iter(sizes.tolist())
+    for field in fields:
+        shape = tuple(next(left) for _ in field.shape)
+        new = torch.empty(shape, dtype=field.dtype, device=w.device)
+        if shape == field.shape:
+            new.copy_(field)
+        # As bytes, since no backend takes every dtype that codes may have.
+        torch.distributed.broadcast(new.view(-1).view(torch.uint8), group=group, group_src=source)
+        if shape == field.shape:
+            field.copy_(new)
+        else:
+            _compat.set_data(field, new.to(field.device))
+
+
+def _written(schema: OpSchema, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    if schema.written:
+        return schema.targets(args, kwargs)
+    if schema.name == "batch_p2p_ops":
+        return [t for op, t in zip(args[0], args[3], strict=True) if op == "irecv"]
+    writes = schema.name.endswith("_") or schema.name in _RECEIVES
+    return tensors_in(args[:1]) if writes else []
+
+
+def _collective(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Sends dense values. Only a call that writes to an encoded wrapper is made to wait."""
+    targets = [
+        core for t in _written(schema, args, kwargs) if is_encoded(core := unwrap_transparent(t))
+    ]
+    if targets and callers.ddp_broadcast() is not None:
+        # DDP goes on to copy the result into the wrapper.
+        targets = []
+    for w in targets:
+        require_writable(w, schema.op)
+        if schema.name in _RECEIVES:
+            raise DispatchError(
+                f"{schema.op} cannot receive into a {w._sk_spec.name}, which has no memory for the "
+                "values to arrive in.\nReceive into a dense tensor, then copy_ that into it."
+            )
+
+    sent: dict[int, Tensor] = {}
+    given: dict[int, Tensor] = {}
+
+    def memory(t: Tensor) -> Tensor:
+        core = unwrap_transparent(t)
+        if id(core) not in sent:
+            sent[id(core)] = core
+            if is_encoded(core):
+                report(schema, core)
+                sent[id(core)] = fully_dense(core).clone(memory_format=torch.contiguous_format)
+        given[id(sent[id(core)])] = t
+        return sent[id(core)]
+
+    with _compat.enable_conj_neg_keys():
+        result = schema.call(*map_tensors(memory, args), **map_tensors(memory, kwargs))
+        if targets:
+            distributed.wait_for_collective(result, [sent[id(w)] for w in targets])
+        for w in targets:
+            w.copy_(sent[id(w)])
+    return map_tensors(lambda t: given.get(id(t), t), result)

@@ -1,0 +1,185 @@
+"""The protocol through which `torch.compile` and `torch.export` see inside a wrapper."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from ... import _compat
+from ..._core import fields, registry
+from ..._core.protocols import OperatorRunner
+from ..dispatch.rule_call import RULES
+from ..encoded.meta_inference import device_of, infer
+from ..encoded.views import fully_dense
+from ..wrapper_base import (
+    TensorMeta,
+    WrapperBase,
+    WrapperSpec,
+    inner_of,
+    iter_layers,
+    make,
+    meta_of,
+    static_fields,
+    tensor_fields,
+    wrap_transparent,
+)
+
+Tensor = torch.Tensor
+_PROCESS = uuid.uuid4().hex
+
+
+class _Static:
+    """A static field as the compiler's guards need it: they compare it with a deep copy."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Static) and fields.equal(self.value, other.value)
+
+    def __hash__(self) -> int:
+        return hash(type(self.value))
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Static:
+        # An object that is equal only to itself is guarded by identity.
+        if type(self.value).__eq__ is object.__eq__:
+            return self
+        snapshot = _Static(copy.deepcopy(self.value, memo))
+        return snapshot if snapshot == self else self
+
+
+def _guarded(value: Any) -> Any:
+    simple = isinstance(value, (int, str, torch.dtype, torch.SymInt, type(None)))
+    return value if simple else _Static(value)
+
+
+def flatten(w: WrapperBase) -> tuple[list[str], Any]:
+    """The context holds no sizes, which may be symbolic, so a view's base is inferred again."""
+    statics = tuple(_guarded(value) for value in static_fields(w).values())
+    if w._sk_spec.transparent:
+        return [w._sk_spec.inner], (statics,)
+    base, view = w._sk_base, None
+    if base is not None:
+        form = meta_of(w)
+        view = (_order(base), base.dtype, form.offset, form.conj, form.neg)
+    return list(tensor_fields(w)), (statics, w.dtype, view)
+
+
+def unflatten(
+    spec: WrapperSpec, inner: Mapping[str, Tensor], context: Any, shape: Any, stride: Any
+) -> WrapperBase:
+    statics = [value.value if isinstance(value, _Static) else value for value in context[0]]
+    values = dict(zip(spec.static_names, statics, strict=True))
+    if spec.transparent:
+        return wrap_transparent(spec, inner[spec.inner], values)
+    values |= {name: inner.get(name) for name in spec.tensor_names}
+    _, dtype, view = context
+    if view is None and (shape is None or stride is None):
+        return make(spec, infer(spec, values)._replace(dtype=dtype), values)
+    form = TensorMeta(shape, stride, dtype, device_of(spec, values))
+    if view is None:
+        # The compiler gives a wrapper inside another its concrete sizes, even if its fields vary.
+        if not _varies(shape) and any(_varies(t.shape) for t in inner.values()):
+            shape = infer(spec, values).shape
+            form = form._replace(shape=shape, stride=_strides(shape, _order(form)))
+        return make(spec, form, values)
+
+    order, base_dtype, offset, conj, neg = view
+    # A graph returns symbolic sizes and strides but no offset, so a view that leaves it fixes one.
+    offset = int(offset)
+    base_shape = infer(spec, values).shape
+    base = TensorMeta(base_shape, _strides(base_shape, order), base_dtype, form.device)
+    return make(spec, form._replace(offset=offset, conj=conj, neg=neg), values, base)
+
+
+def _varies(shape: Sequence[Any]) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in shape)
+
+
+def _order(form: TensorMeta) -> tuple[int, ...]:
+    """The dimensions, from the one that moves fastest in memory."""
+    return tuple(sorted(range(len(form.shape)), key=lambda d: (form.stride[d], form.shape[d] != 1)))
+
+
+def _strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
+    strides, step = [1] * len(order), 1
+    for dim in order:
+        strides[dim], step = step, step * torch.sym_max(shape[dim], 1)
+    return tuple(strides)
+
+
+def alias_stand_in(w: WrapperBase, storage: torch.UntypedStorage) -> None:
+    """The compiler tells its stand-in for a wrapper whose memory the real one shares."""
+    if storage.device != w.device:
+        # It is the fake storage of the tensor inside, which a wrapper cannot be set to. All the
+        # wrappers that are given it share one of their own instead.
+        storage = vars(storage).setdefault("_sk_shells", w.untyped_storage())
+    if w.untyped_storage() is not storage:
+        _compat.set_storage(w, storage)
+
+
+def cache_key(t: Tensor) -> str:
+    """All that a traced graph depends on, for the compiler's cache on disk."""
+    parts: list[Any] = [type(t).__qualname__, t.shape, t.stride(), t.dtype, t.device]
+    parts += [t.storage_offset(), t.is_conj(), t.is_neg(), t.requires_grad, t.is_inference()]
+    if isinstance(t, WrapperBase):
+        spec = t._sk_spec
+        parts += [
+            registry.name_of(spec.cls),
+            *flatten(t),
+            *map(cache_key, tensor_fields(t).values()),
+        ]
+        # The graph has the user's code inlined, and nothing tells when that code, or what it
+        # calls, has been edited. Such a graph is traced once in each process; its kernels are kept.
+        if (
+            not spec.transparent
+            or spec.has_rules
+            or hasattr(t, "merge")
+            or isinstance(t, OperatorRunner)
+        ):
+            parts += [_PROCESS, id(spec), sum(len(rules) for _, rules in RULES.entries.values())]
+    elif hasattr(t, "__tensor_flatten__"):
+        names, context = t.__tensor_flatten__()
+        inner = [getattr(t, name) for name in names]
+        parts += [context, *(cache_key(x) if isinstance(x, Tensor) else x for x in inner)]
+    return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
+
+
+def expected_tangent(w: WrapperBase) -> Tensor:
+    """The kind of gradient to trace a backward for, when `w` is an output of the forward.
+
+    Any gradient can be made plain, and a plain or missing one cannot be made anything else. So it
+    is plain unless that would keep a class's rules from seeing it.
+    """
+    layers = [layer for layer in iter_layers(w) if layer._sk_spec.transparent]
+    if any(layer._sk_spec.has_rules or isinstance(layer, OperatorRunner) for layer in layers):
+        return w
+    dense = torch.ops.aten.detach.default(fully_dense(w))
+    if not hasattr(dense, "__tensor_flatten__"):
+        # The caller goes on to look for inner tensors.
+        dense.__tensor_flatten__ = _no_inner_tensors
+    return dense
+
+
+def _no_inner_tensors() -> tuple[list[str], None]:
+    return [], None
+
+
+def as_tangent(w: WrapperBase, context: Any, expected: Any) -> Tensor | None:
+    """A gradient in the form that a compiled backward was traced for, or None if it cannot be."""
+    spec = w._sk_spec if expected is None else getattr(expected, "_sk_spec", None)
+    if spec is None:
+        dense = fully_dense(w)
+        return dense if expected is Tensor or type(dense) is expected else None
+    if not spec.transparent:
+        return None
+    inner = inner_of(w) if w._sk_spec is spec else w
+    return unflatten(spec, {spec.inner: inner}, context, None, None)

@@ -1,0 +1,166 @@
+"""The methods through which FSDP2 shards a wrapper and gathers it again."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..._compat import callers, distributed
+from ..._core import fields
+from ...errors import DispatchError
+from ..encoded.views import fully_dense
+from ..wrapper_base import (
+    WrapperBase,
+    is_encoded,
+    is_lazy_view,
+    iter_layers,
+    unwrap_transparent,
+    wrap_transparent,
+)
+from .fsdp_splitting import Joint, split
+from .rank_agreement import deep_statics
+from .resharding import leaves, with_leaves
+
+Tensor = torch.Tensor
+Sent = tuple[tuple[Tensor, ...], Joint | None]
+
+
+def new_zeros(self: WrapperBase, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.new_zeros`, which is also the one call that FSDP2 makes to build a shard."""
+    frame = None if torch.compiler.is_compiling() else callers.fsdp_caller()
+    if frame is None or not is_encoded(core := unwrap_transparent(self)):
+        return Tensor.new_zeros(self, *args, **kwargs)
+    request = callers.fsdp_shard_request(frame)
+    if request is None:
+        return _Unpadded(self, awaits_copy=False)
+    if is_lazy_view(core):
+        raise DispatchError(
+            f"fully_shard cannot split {request.name}, which is a view of a {core._sk_spec.name}.\n"
+            "Encode the view's values as a wrapper of their own."
+        )
+    shard, request.owner._sk_joint = split(core, args[0][request.dim], request)
+    return _Unpadded(_covered_like(self, shard), awaits_copy=shard.numel() > 0)
+
+
+class _Unpadded:
+    """Stands in for the zeros that FSDP2 copies a shard into, and yields the finished shard.
+
+    The copy would round the values again. It would also leave a short shard as a lazy view of a
+    padded one, which `to_empty` or a cast makes dense on that rank alone. So padding waits for
+    the all-gather.
+    """
+
+    def __init__(self, shard: Tensor, *, awaits_copy: bool) -> None:
+        self.shard, self.awaits_copy = shard, awaits_copy
+        self.is_meta, self.is_pinned = shard.is_meta, shard.is_pinned
+
+    def narrow(self, dim: int, start: int, length: int) -> Any:
+        return self if self.awaits_copy else self.shard
+
+    def copy_(self, source: Tensor) -> None:
+        self.awaits_copy = False
+
+    def view(self, *shape: int) -> Tensor:
+        # FSDP2 gathers this flat view only for a tensor that has no all-gather hooks.
+        return torch.empty(0)
+
+    def cpu(self) -> _Unpadded:
+        return _Unpadded(self.shard.cpu(), awaits_copy=False)
+
+    def pin_memory(self) -> _Unpadded:
+        return _Unpadded(self.shard.pin_memory(), awaits_copy=False)
+
+
+def _covered_like(w: WrapperBase, core: Tensor) -> Tensor:
+    for layer in reversed(list(iter_layers(w))):
+        if layer._sk_spec.transparent:
+            core = wrap_transparent(layer._sk_spec, core, layer.__dict__)
+    return core
+
+
+def _has_hooks_of_its_own(core: Tensor) -> bool:
+    return not isinstance(core, WrapperBase) and hasattr(core, "fsdp_pre_all_gather")
+
+
+def pre_all_gather(self: WrapperBase) -> Callable[..., Any]:
+    """The function that gives FSDP2 this shard's part of an all-gather.
+
+    It is a property because FSDP2 reads the signature. Only with the short one does it let an
+    uneven shard send tensors of other shapes than its own, as fields are.
+    """
+    core: Any = unwrap_transparent(self)
+    if _has_hooks_of_its_own(core):
+        return core.fsdp_pre_all_gather
+    frame = callers.fsdp_caller()
+    owner = frame and callers.fsdp_owner(frame)
+    joint: Joint | None = getattr(owner, "_sk_joint", None)
+    if joint is None or not is_encoded(core) or core._sk_spec is not joint.skeleton._sk_spec:
+        return functools.partial(_send_values, core)
+    return functools.partial(_send_fields, core, joint, distributed.fsdp_compute_dtype(owner))
+
+
+def _cast(t: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return t.to(dtype) if dtype is not None and t.is_floating_point() else t
+
+
+def _padded(t: Tensor, rows: int) -> Tensor:
+    if len(t) >= rows:
+        return t.contiguous()
+    out = t.new_zeros((rows, *t.shape[1:]))
+    out[: len(t)] = t
+    return out
+
+
+def _send_values(
+    shard: Tensor, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any
+) -> Sent:
+    # Only the first dimension may be split unevenly.
+    rows = math.ceil(size[0] / mesh.size()) if shard.shape[1:] == size[1:] else 0
+    return (_padded(_cast(fully_dense(shard), policy.param_dtype), rows),), None
+
+
+def _send_fields(shard: WrapperBase, joint: Joint, dtype: torch.dtype | None, mesh: Any) -> Sent:
+    flat = [leaf.reshape(-1) for leaf in leaves(_cast(shard, dtype))]
+    resized = is_lazy_view(shard) or [len(leaf) for leaf in flat] != joint.own
+    if not shard.numel():
+        flat = [leaf[:0] for leaf in flat]
+    elif resized or not fields.equal(deep_statics(shard), joint.statics):
+        raise DispatchError(
+            f"The {'sizes of the' if resized else 'static'} fields of a sharded "
+            f"{shard._sk_spec.name} have changed since fully_shard, so its shards no longer join."
+            "\nLoad its value before sharding, or let them follow from its shape alone."
+        )
+    return tuple(map(_padded, flat, joint.padded)), joint
+
+
+def post_all_gather(
+    self: WrapperBase,
+    outputs: Sequence[Tensor],
+    metadata: Any,
+    param_dtype: torch.dtype,
+    *,
+    out: Tensor | None = None,
+) -> tuple[Tensor, Sequence[Tensor]] | None:
+    """The whole parameter, over the memory of `outputs`, which FSDP2 frees and fills again."""
+    core: Any = unwrap_transparent(self)
+    if _has_hooks_of_its_own(core):
+        if out is not None:
+            return core.fsdp_post_all_gather(
+                outputs, metadata, param_dtype, out=unwrap_transparent(out)
+            )
+        gathered, owned = core.fsdp_post_all_gather(outputs, metadata, param_dtype)
+        return _covered_like(self, gathered), owned
+    if out is not None:
+        return None
+    if metadata is None:
+        return _covered_like(self, outputs[0]), ()
+    skeleton: Any = _cast(metadata.skeleton, param_dtype)
+    joined = [
+        flat[: leaf.numel()].view(leaf.shape)
+        for flat, leaf in zip(outputs, leaves(skeleton), strict=True)
+    ]
+    return _covered_like(self, with_leaves(skeleton, joined)), ()

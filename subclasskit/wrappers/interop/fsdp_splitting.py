@@ -1,0 +1,272 @@
+"""Cutting an encoded wrapper into one whole wrapper for each rank, or saying why that cannot be.
+
+Every rank checks every shard, so that all of them refuse the same parameters.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+
+from ..._compat.callers import ShardRequest
+from ...errors import DispatchError
+from ..encoded.mutation import converted, default_reencode, encoded_like, is_writable
+from ..encoded.views import fully_dense
+from ..wrapper_base import WrapperBase, field_values, make, meta_of, tensor_fields
+from .rank_agreement import deep_statics, ranks_agree
+from .resharding import Span, leaves, slicings, transplanted, with_leaves
+
+Tensor = torch.Tensor
+
+# Relative errors. The first allows for a `materialize` that sums in an order which depends on the
+# shape. Rounding again stays below the second, even at 4 bits; an encoding that depends on where
+# a row is, such as a triangular one, does not.
+_NOISE = 1e-6
+_ROUNDING = 0.25
+
+
+class Joint(NamedTuple):
+    """How the leaves of all the shards, laid end to end, make the whole wrapper."""
+
+    # The whole wrapper, on the meta device.
+    skeleton: WrapperBase
+    # For each leaf, its elements in a shard of full size, and in this rank's.
+    padded: list[int]
+    own: list[int]
+    # What the skeleton takes for granted about this rank's shard.
+    statics: list[Any]
+
+
+def split(w: WrapperBase, size: int, request: ShardRequest) -> tuple[WrapperBase, Joint | None]:
+    """This rank's shard of the whole wrapper `w`, which is cut every `size` rows."""
+    name, dim = w._sk_spec.name, request.dim
+    refuse = functools.partial(_refuse, w, request)
+    if hasattr(w, "encode_grad"):
+        refuse(f"{name} keeps its gradient encoded, and FSDP reduces dense rows")
+    if request.trainable and not is_writable(w):
+        refuse(f"it requires grad, and {name} has no encode for an optimizer to write through")
+    rows = w.shape[dim]
+    spans = [Span(dim, start, min(size, rows - start)) for start in range(0, rows, size)]
+    joins = len(spans) == 1 or _try_on_random_values(w, size, request, refuse)
+
+    dense = None if w.is_meta else fully_dense(w)
+    first, shard, shapes = None, None, []
+    for rank, span in enumerate(spans):
+        piece, sliced = _piece(w, span, dense, request.trainable, refuse)
+        joins = joins and sliced
+        shapes.append([leaf.shape for leaf in leaves(piece)])
+        first = piece if first is None else first
+        shard = piece if rank == request.rank else shard
+    if len(spans) < request.world:
+        empty = _empty(first, dim, refuse)
+        shard = empty if shard is None else shard
+    if shard is None:
+        refuse("it has no elements")
+
+    joins = joins and dim == 0 and _lie_end_to_end(w, shapes)
+    # Ranks that were built from different values may differ in a static field, or in `joins`.
+    # With one rank, FSDP2 passes on only the first of the tensors that it is given.
+    plan = (deep_statics(w), shapes) if joins else None
+    if request.world == 1 or not ranks_agree(plan, request.group, request.device) or not joins:
+        return _contiguous(shard), None
+    skeleton = with_leaves(w, [leaf.to("meta") for leaf in leaves(w)])
+    padded, own = [shape.numel() for shape in shapes[0]], [t.numel() for t in leaves(shard)]
+    return _contiguous(shard), Joint(skeleton, padded, own, deep_statics(shard))
+
+
+def _refuse(
+    w: WrapperBase, request: ShardRequest, why: str, cause: Exception | None = None
+) -> NoReturn:
+    raise DispatchError(
+        f"fully_shard cannot split {request.name}, a {w._sk_spec.name} of shape {tuple(w.shape)}, "
+        f"over {request.world} ranks: {why}.\nShard its fields by calling sk.expose first, "
+        "make it dense with sk.wrap(model, sk.materialize), or list it in `ignored_params`."
+    ) from cause
+
+
+def _shape_with(w: WrapperBase, dim: int, rows: int) -> torch.Size:
+    return torch.Size((*w.shape[:dim], rows, *w.shape[dim + 1 :]))
+
+
+def _encoded(w: WrapperBase, dense: Tensor) -> WrapperBase:
+    """`dense` in the class of `w`. A class's own `reencode` may count on the shape of `w`."""
+    new = default_reencode(w, dense)
+    if not isinstance(new, w._sk_spec.cls) or new.shape != dense.shape:
+        raise DispatchError(f"it did not return a {w._sk_spec.name} of that shape")
+    values = field_values(new)
+    # As after a write, a field that was a wrapper still is one.
+    for name, old in tensor_fields(w).items():
+        if isinstance(old, WrapperBase) and values[name] is not None:
+            values[name] = converted(old, values[name])
+    return make(w._sk_spec, meta_of(new)._replace(dtype=dense.dtype), values)
+
+
+def _error(w: WrapperBase, wanted: Tensor) -> float:
+    """How far the value of `w` is from `wanted`, relative to the size of that."""
+    got = fully_dense(w)
+    if torch.equal(got, wanted):
+        return 0.0
+    wide = torch.promote_types(wanted.dtype, torch.float32)
+    got, wanted = (t.to(wide).nan_to_num(0.0, 1.0, -1.0) for t in (got, wanted))
+    return float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))
+
+
+def _sliced(w: WrapperBase, span: Span, wanted: Tensor | None) -> WrapperBase | None:
+    """That span of `w` made from slices of its fields, if some slices have the wanted value."""
+    shape = _shape_with(w, span.dim, span.length)
+
+    def like_a_new_encoding() -> WrapperBase | None:
+        # This has the right static fields too, where one of them is the shape.
+        template = _encoded(w, torch.zeros(shape, dtype=w.dtype, device=w.device))
+        return transplanted(template, 0, w, span)
+
+    def guesses() -> Iterator[Callable[[], WrapperBase | None]]:
+        if hasattr(w, "encode"):
+            yield like_a_new_encoding
+        for cut in slicings(w, span):
+            yield functools.partial(with_leaves, w, cut, resized=True)
+
+    for guess in guesses():
+        # The user's code may fail in any way on fields that were cut wrongly.
+        with contextlib.suppress(Exception):
+            piece = guess()
+            fits = piece is not None and piece.shape == shape
+            if piece is not None and fits and (wanted is None or _error(piece, wanted) <= _NOISE):
+                return piece
+    return None
+
+
+def _encoded_again(
+    w: WrapperBase, wanted: Tensor, refuse: Callable[..., NoReturn]
+) -> tuple[WrapperBase, float]:
+    name, shape = w._sk_spec.name, tuple(wanted.shape)
+    if not hasattr(w, "encode"):
+        refuse(f"no slices of its fields give a part of its value, and {name} has no encode")
+    try:
+        piece = _encoded(w, wanted.clone())
+        error = 0.0 if wanted.is_meta else _error(piece, wanted)
+    except Exception as failure:
+        refuse(f"{name}.encode failed on a shard of shape {shape} ({failure})", failure)
+    if error > _ROUNDING:
+        refuse(f"{name}.encode changes a shard of shape {shape} by {error:.0%} of its norm")
+    return piece, error
+
+
+def _piece(
+    w: WrapperBase,
+    span: Span,
+    dense: Tensor | None,
+    trainable: bool,
+    refuse: Callable[..., NoReturn],
+) -> tuple[WrapperBase, bool]:
+    """One shard, and whether it is made of slices of the fields."""
+    if span.length == w.shape[span.dim]:
+        return with_leaves(w, [leaf.clone() for leaf in leaves(w)]), True
+    wanted = None if dense is None else dense.narrow(*span)
+    piece = _sliced(w, span, wanted)
+    if piece is not None:
+        return piece, True
+    if wanted is None:
+        # `encode` may need values, which a meta tensor does not have.
+        shape = _shape_with(w, span.dim, span.length)
+        piece, _ = _encoded_again(w, torch.zeros(shape, dtype=w.dtype, device="cpu"), refuse)
+        return with_leaves(piece, [leaf.to("meta") for leaf in leaves(piece)]), False
+    piece, error = _encoded_again(w, wanted, refuse)
+    if error and not trainable:
+        refuse("it is frozen, its fields do not split, and encoding a shard would round it again")
+    return piece, False
+
+
+def _try_on_random_values(
+    w: WrapperBase, size: int, request: ShardRequest, refuse: Callable[..., NoReturn]
+) -> bool:
+    """Refuses a class that cannot write to a shard. Says whether its fields split for any value.
+
+    The parameter's own value may be missing, or zeros, which hide both.
+    """
+    dim, random = request.dim, torch.Generator().manual_seed(0)
+    try:
+        if hasattr(w, "encode"):
+            values = torch.randn(_shape_with(w, dim, 2 * size), generator=random, device="cpu")
+            probe = _encoded(w, (8 * values).to(request.device, w.dtype))
+        else:
+            probe = with_leaves(w, [_varied(t, random).to(request.device) for t in leaves(w)])
+        dense = fully_dense(probe)
+    except Exception:
+        # The class takes only certain values. Gathering dense shards is right whatever it does.
+        return False
+    spans = [Span(dim, 0, size), Span(dim, size, min(size, probe.shape[dim] - size))]
+    first, second = (_sliced(probe, span, dense.narrow(*span)) for span in spans)
+    if hasattr(w, "encode") and (request.trainable or w.is_meta):
+        _encoded_again(probe, dense.narrow(*spans[1]), refuse)
+    has_own_reencode = getattr(type(w), "reencode", None) is not default_reencode
+    if second is not None and request.trainable and has_own_reencode:
+        _try_own_reencode(probe, second, spans[1], refuse)
+    return first is not None and second is not None
+
+
+def _varied(leaf: Tensor, random: torch.Generator) -> Tensor:
+    """Random values for a field. Integers may be indices, so real ones are kept."""
+    if leaf.is_floating_point() or leaf.is_complex():
+        return (1 + torch.rand(leaf.shape, generator=random, device="cpu")).to(leaf.dtype)
+    if leaf.is_meta or bool((leaf == leaf.flatten()[:1]).all()):
+        return torch.randint(2, leaf.shape, generator=random, device="cpu").to(leaf.dtype)
+    return leaf
+
+
+def _try_own_reencode(
+    w: WrapperBase, shard: WrapperBase, span: Span, refuse: Callable[..., NoReturn]
+) -> None:
+    """Refuses unless a write does to a shard what it does to those rows of the whole."""
+    name, dense = w._sk_spec.name, fully_dense(w)
+    try:
+        wanted = fully_dense(encoded_like(w, dense)).narrow(*span)
+        error = _error(encoded_like(shard, dense.narrow(*span).clone()), wanted)
+    except Exception as failure:
+        refuse(f"{name}.reencode failed on a shard ({failure})", failure)
+    if error > _ROUNDING:
+        refuse(f"{name}.reencode changes a shard by {error:.0%} of its norm")
+
+
+def _empty(
+    like: WrapperBase | None, dim: int, refuse: Callable[..., NoReturn]
+) -> WrapperBase | None:
+    """The shard of a rank that is left with no rows."""
+    if like is None:
+        return None
+    rows, shape = like.shape[dim], _shape_with(like, dim, 0)
+    none = [(t[:0] if t.dim() and len(t) == rows else t).clone() for t in leaves(like)]
+    values = field_values(with_leaves(like, none))
+    empty = make(like._sk_spec, meta_of(like)._replace(shape=shape), values)
+    try:
+        dense = fully_dense(empty)
+        if is_writable(empty):
+            encoded_like(empty, dense)
+    except Exception as failure:
+        refuse(f"some ranks get no rows, and the class fails on such a shard ({failure})", failure)
+    return empty
+
+
+def _lie_end_to_end(w: WrapperBase, shapes: list[list[torch.Size]]) -> bool:
+    """Whether each leaf of `w` is those of its shards, joined along their first dimension."""
+    own = leaves(w)
+    if any(type(t) is not Tensor or t.layout is not torch.strided for t in own):
+        return False
+    if len(shapes) == 1 or any(len(of_shard) != len(own) for of_shard in shapes):
+        return False
+    for leaf, parts in zip(own, zip(*shapes, strict=True), strict=True):
+        if not leaf.dim() or any(part[1:] != leaf.shape[1:] for part in parts):
+            return False
+        *full, last = [part[0] for part in parts]
+        if len(set(full)) != 1 or last > full[0] or sum(full) + last != len(leaf):
+            return False
+    return True
+
+
+def _contiguous(w: WrapperBase) -> WrapperBase:
+    stride = torch.empty(w.shape, device="meta").stride()
+    return make(w._sk_spec, meta_of(w)._replace(stride=stride), field_values(w))

@@ -1,0 +1,263 @@
+"""What a wrapper is made of: facts about its class, and a tensor that shows its metadata.
+
+Nothing here records gradients or runs the user's code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, ClassVar, NamedTuple, TypeGuard
+
+import torch
+
+from .. import _compat
+from .._core.fields import Field
+from .._core.protocols import WrapperTensor
+
+Tensor = torch.Tensor
+_DEFAULT_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+
+
+class WrapperSpec:
+    """Facts about one `@sk.tensor` class."""
+
+    def __init__(
+        self, cls: type[WrapperBase], fields: tuple[Field, ...], transparent: bool
+    ) -> None:
+        self.cls = cls
+        self.name = cls.__name__
+        self.fields = fields
+        self.names = tuple(field.name for field in fields)
+        self.tensor_names = tuple(field.name for field in fields if field.is_tensor)
+        self.static_names = tuple(field.name for field in fields if not field.is_tensor)
+        self.transparent = transparent
+        self.inner = self.tensor_names[0]
+        # How dispatch handles each operator when this is the only wrapper class among the operands.
+        self.routes: dict[int, Any] = {}
+        # The classes that this transparent class has been wrapped around.
+        self.covered: set[WrapperSpec] = set()
+        self.has_rules = False
+        self.sees_functions = False
+
+
+SPECS: list[WrapperSpec] = []
+
+
+class TensorMeta(NamedTuple):
+    """The metadata of a tensor."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    offset: int = 0
+    conj: bool = False
+    neg: bool = False
+
+
+def meta_of(t: Tensor) -> TensorMeta:
+    offset: Any = t.storage_offset()
+    return TensorMeta(t.shape, t.stride(), t.dtype, t.device, offset, t.is_conj(), t.is_neg())
+
+
+class WrapperBase(Tensor, WrapperTensor):
+    """The base of every wrapper, as the layers below its public methods know it."""
+
+    _sk_spec: ClassVar[WrapperSpec]
+    _sk_fields: ClassVar[tuple[Field, ...]]
+    _sk_on_functions: ClassVar[Callable[..., Any]]
+    # A draft is what the user's methods run on while the wrapper's shape is not known.
+    _sk_is_draft: bool = False
+    # On a lazy view, the form of the whole value that its fields encode.
+    _sk_base: TensorMeta | None = None
+
+    def _sk_inner_tensors(self) -> dict[str, Tensor]:
+        return tensor_fields(self)
+
+    def _sk_unwrap_transparent(self) -> Tensor:
+        return unwrap_transparent(self)
+
+
+# What a wrapper keeps in its `__dict__` beside its fields and the user's own attributes.
+BOOKKEEPING = ("_sk_base", "_sk_live", "_sk_swap")
+
+
+def is_wrapper(value: object) -> TypeGuard[WrapperBase]:
+    return isinstance(value, WrapperBase)
+
+
+def is_encoded(value: object) -> TypeGuard[WrapperBase]:
+    return isinstance(value, WrapperBase) and not value._sk_spec.transparent
+
+
+def is_lazy_view(value: object) -> TypeGuard[WrapperBase]:
+    return isinstance(value, WrapperBase) and value._sk_base is not None
+
+
+def field_values(w: WrapperBase) -> dict[str, Any]:
+    state = w.__dict__
+    return {name: state[name] for name in w._sk_spec.names}
+
+
+def static_fields(w: WrapperBase) -> dict[str, Any]:
+    state = w.__dict__
+    return {name: state[name] for name in w._sk_spec.static_names}
+
+
+def tensor_fields(w: WrapperBase) -> dict[str, Tensor]:
+    state = w.__dict__
+    return {name: state[name] for name in w._sk_spec.tensor_names if state[name] is not None}
+
+
+def attributes_of(w: WrapperBase) -> dict[str, Any]:
+    """What others have set on the wrapper."""
+    own = (*w._sk_spec.names, *BOOKKEEPING)
+    return {name: value for name, value in w.__dict__.items() if name not in own}
+
+
+def inner_of(w: WrapperBase) -> Tensor:
+    return w.__dict__[w._sk_spec.inner]
+
+
+def iter_layers(t: object) -> Iterator[WrapperBase]:
+    """The transparent wrappers from `t` inwards, then any encoded one under them."""
+    while isinstance(t, WrapperBase):
+        yield t
+        t = inner_of(t) if t._sk_spec.transparent else None
+
+
+def unwrap_transparent(t: Tensor) -> Tensor:
+    """What is under all the transparent wrappers."""
+    while isinstance(t, WrapperBase) and t._sk_spec.transparent:
+        t = inner_of(t)
+    return t
+
+
+def is_traced(t: Tensor) -> bool:
+    """Whether `t` is a compiler's stand-in."""
+    while isinstance(t, WrapperBase):
+        t = next(iter(tensor_fields(t).values()))
+    return _compat.is_fake(t)
+
+
+def is_empty(t: Tensor) -> bool:
+    """Whether `t` has no elements. A shard may not, and few encodings allow for that."""
+    count = t.numel()
+    return isinstance(count, int) and count == 0
+
+
+def can_wrap(t: Tensor) -> bool:
+    """Whether a transparent wrapper can stand for `t`, which needs sizes and strides."""
+    return t.layout is torch.strided and not t.is_nested and not t.is_quantized
+
+
+def make(
+    spec: WrapperSpec, form: TensorMeta, values: Mapping[str, Any], base: TensorMeta | None = None
+) -> WrapperBase:
+    """A wrapper with this metadata and these fields; a lazy view if `base` is given."""
+    shape, stride, dtype, device, offset, conj, neg = form
+    w = _compat.make_wrapper_subclass(
+        spec.cls, shape, stride, offset, None, dtype, torch.strided, device
+    )
+    # It has no memory. C++ that goes round dispatch to write there is to raise, not crash.
+    _compat.set_throw_on_mutable_data_ptr(w)
+    # Autograd reads these bits from the wrapper; without them complex gradients are wrong.
+    if conj:
+        _compat.set_conj(w, True)
+    if neg:
+        _compat.set_neg(w, True)
+    w.__dict__.update(values)
+    if base is not None:
+        w.__dict__["_sk_base"] = base
+    return w
+
+
+def wrap_transparent(spec: WrapperSpec, inner: Tensor, statics: Mapping[str, Any]) -> WrapperBase:
+    """A transparent wrapper around `inner`."""
+    if type(inner) is Tensor:
+        # It shares the memory, version counter and conjugate bit of `inner`, so code that goes
+        # round dispatch, such as `plain.data = wrapper`, finds the values where it expects them.
+        w = _compat.make_subclass(spec.cls, inner)
+    else:
+        w = _around_subclass(spec, inner)
+    state = w.__dict__
+    state[spec.inner] = inner
+    for name in spec.static_names:
+        state[name] = statics[name]
+    return w
+
+
+def _around_subclass(spec: WrapperSpec, inner: Tensor) -> WrapperBase:
+    if handles_functions_itself(type(unwrap_transparent(inner))):
+        see_functions(spec)
+    if not isinstance(inner, WrapperBase):
+        return make(spec, meta_of(inner), {})
+    for layer in iter_layers(inner):
+        if layer._sk_spec not in spec.covered:
+            spec.covered.add(layer._sk_spec)
+            if layer._sk_spec.sees_functions:
+                see_functions(spec)
+    if is_traced(inner):
+        # Aliasing it would fix its symbolic sizes.
+        w = make(spec, meta_of(inner), {})
+        _compat.functionalize_unsafe_set(w, inner)
+        return w
+    with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
+        return _compat.make_subclass(spec.cls, inner)
+
+
+def handles_functions_itself(cls: Any) -> bool:
+    """Whether this is another library's class, with a `__torch_function__` of its own."""
+    handler = cls.__torch_function__
+    if handler is _compat.disabled_torch_function_impl or issubclass(cls, WrapperBase):
+        return False
+    return getattr(handler, "__func__", None) is not _DEFAULT_HANDLER
+
+
+def see_functions(spec: WrapperSpec) -> None:
+    """Gives `__torch_function__` to a class and to those around it. It slows every attribute."""
+    if not spec.sees_functions:
+        spec.sees_functions = True
+        spec.routes.clear()
+        spec.cls.__torch_function__ = classmethod(spec.cls._sk_on_functions)  # type: ignore[assignment]
+        for other in SPECS:
+            if spec in other.covered or issubclass(other.cls, spec.cls):
+                see_functions(other)
+
+
+def rebuilt(w: WrapperBase, changes: Mapping[str, Any]) -> WrapperBase:
+    """Another wrapper like `w`, of its bare class, with some fields replaced by equivalent ones."""
+    spec, values = w._sk_spec, {**field_values(w), **changes}
+    if spec.transparent:
+        return wrap_transparent(spec, values[spec.inner], values)
+    return make(spec, meta_of(w), values, w._sk_base)
+
+
+def view_base(w: WrapperBase) -> WrapperBase:
+    """The wrapper that a lazy view is a view of; any other wrapper itself."""
+    return w if w._sk_base is None else make(w._sk_spec, w._sk_base, field_values(w))
+
+
+def as_view_of(view: WrapperBase, base: Tensor) -> WrapperBase:
+    """Makes a new wrapper pass for a view of `base`."""
+    if view._sk_spec.transparent and type(inner_of(view)) is Tensor:
+        return view
+    # Autograd gives a view its base's version counter, which an inference tensor cannot take.
+    if view.is_inference() != base.is_inference():
+        with _compat.InferenceMode(base.is_inference()):
+            view = rebuilt(view, {})
+    # The compiler finds the inputs that alias each other by their storage.
+    _compat.functionalize_unsafe_set(view, base)
+    return view
+
+
+def become(w: WrapperBase, other: WrapperBase) -> None:
+    """Gives `w` the metadata and fields of `other`, a wrapper of the same class."""
+    with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
+        _compat.set_data(w, other)
+    state = w.__dict__
+    state.update(field_values(other))
+    state.pop("_sk_live", None)
+    state.pop("_sk_base", None)
+    if other._sk_base is not None:
+        state["_sk_base"] = other._sk_base

@@ -37,6 +37,11 @@ def is_lending(frame: FrameType) -> bool:
     return frame.f_code is nn.utils._named_member_accessor.swap_tensor.__code__
 
 
+def called_by_functional_call() -> bool:
+    """Whether `functional_call` or `export` is putting a tensor in a module, or taking it out."""
+    return is_lending(sys._getframe(2))
+
+
 # The code, by identity, in which torch makes a plain tensor for a copy, a load or a lazy module.
 REBUILDING_CODE = bind(
     lambda: frozenset(
@@ -214,3 +219,8 @@ def has_just_read_gradients(frame: FrameType | None) -> bool:
         scaling |= frame.f_code.co_name == "_clip_grads_with_norm_"
         frame = frame.f_back
     return False
+
+
+def called_by_clip_grad_norm_scaling() -> bool:
+    """Whether `clip_grad_norm_` is scaling the gradients whose norm it has just taken."""
+    return has_just_read_gradients(sys._getframe(2))

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from .binding import bind
+from .dynamo import never_compiled
 
 DispatchKey = torch._C.DispatchKey
 OpOverload = torch._ops.OpOverload
@@ -262,3 +263,26 @@ def allow_in_flex_attention(cls: type) -> None:
     for op in (flex_attention, flex_attention_backward):
         if cls not in op.python_key_table:
             op.py_impl(cls)(eager_kernel(op))
+
+
+def before_python_dispatch(
+    library: torch.library.Library, op: OpOverload, hook: Callable[[], None]
+) -> None:
+    """Has `hook` called first in each call of `op` that a mode or a dispatch subclass will see."""
+    snapshot = torch.library.get_kernel(op, "PythonTLSSnapshot")
+
+    @never_compiled(callees=True)
+    def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
+        hook()
+        return snapshot.call_boxed(keys, *args)
+
+    library.impl(op, kernel, "PythonTLSSnapshot", with_keyset=True)
+
+
+def update_flop_counters(*packets: OpOverloadPacket) -> None:
+    """Gives the active counters these formulas. A counter copies the registry when it is built."""
+    module = sys.modules.get("torch.utils.flop_counter")
+    for mode in user_modes():
+        if module and isinstance(mode, module._FlopCounterMode):
+            for packet in packets:
+                mode.counter.flop_registry.setdefault(packet, module.flop_registry[packet])

@@ -1,9 +1,9 @@
 """Block-diagonal and flexible matrix products."""
 
-# These register the rules of BlockDiagonal, and those of DTensor.
+# These register the rules of BlockDiagonal, and those for DTensor and FlopCounterMode.
+from . import interop as interop
 from . import pointwise as pointwise
 from . import products as products
-from . import sharding as sharding
 from .block_diagonal import BlockDiagonal
 from .functional import block_diag_addmm, flexible_gemm
 from .linear import FlexiLinear

@@ -8,9 +8,7 @@ shard of the blocks has the same arguments as the call on all of them.
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -19,13 +17,12 @@ from torch import Tensor
 from .. import _compat
 from ..errors import ArgumentError
 from . import checks, kernels
-from .imports import after_import
 
 # `torch.library.custom_op` would import dynamo on the first call, and has no forward mode.
-_library = torch.library.Library("subclasskit", "FRAGMENT")
+library = torch.library.Library("subclasskit", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag,)
-_library.define("block_diag_addmm(Tensor? bias, Tensor X, Tensor W) -> Tensor", tags=_TAGS)
-_library.define("block_diag_outer(Tensor X, Tensor Y, SymInt k, SymInt n) -> Tensor", tags=_TAGS)
+library.define("block_diag_addmm(Tensor? bias, Tensor X, Tensor W) -> Tensor", tags=_TAGS)
+library.define("block_diag_outer(Tensor X, Tensor Y, SymInt k, SymInt n) -> Tensor", tags=_TAGS)
 addmm = torch.ops.subclasskit.block_diag_addmm.default
 outer = torch.ops.subclasskit.block_diag_outer.default
 
@@ -165,7 +162,7 @@ def _outer_vmap(info: Any, dims: Any, X: Tensor, Y: Tensor, k: int, n: int) -> t
     return out.unflatten(0, (size, blocks)), 0
 
 
-# ------------------------------------------------------------------------- autocast and FLOPs
+# ----------------------------------------------------------------------------------- autocast
 
 
 def _autocast(op: Any, device: str, *args: Any) -> Tensor:
@@ -174,34 +171,20 @@ def _autocast(op: Any, device: str, *args: Any) -> Tensor:
         return op(*cast)
 
 
-def _register_flops(flop_counter: ModuleType) -> None:
-    # A multiplication and an addition for each row and stored weight. As for `addmm`, the bias
-    # is not counted.
-    @flop_counter.register_flop_formula(addmm.overloadpacket)
-    def _(bias: Any, X: torch.Size, W: torch.Size, **_: Any) -> int:
-        return 2 * math.prod(X) * W[2]
-
-    @flop_counter.register_flop_formula(outer.overloadpacket)
-    def _(X: torch.Size, Y: torch.Size, k: int, n: int, **_: Any) -> int:
-        return 2 * math.prod(X) * n
-
-
 # ------------------------------------------------------------------------------- registration
 
 
 def _register(op: Any, value: Any, meta: Any, derivative: Any, vmap: Any) -> None:
-    _library.impl(op, _compat.never_compiled(callees=True)(value), "CompositeExplicitAutograd")
+    library.impl(op, _compat.never_compiled(callees=True)(value), "CompositeExplicitAutograd")
     # Fake tensors use this too. `register_fake` would spend milliseconds on finding its caller.
-    _library.impl(op, _compat.never_compiled(callees=True)(meta), "Meta")
+    library.impl(op, _compat.never_compiled(callees=True)(meta), "Meta")
     autograd = _compat.autograd_kernel(op, value, derivative)
-    _library.impl(op, autograd, "Autograd", with_keyset=True)
-    torch.library.register_vmap(op, vmap, lib=_library)
+    library.impl(op, autograd, "Autograd", with_keyset=True)
+    torch.library.register_vmap(op, vmap, lib=library)
     # `register_autocast` casts to one fixed dtype, not to the one that the block asks for.
     for device in ("cpu", "cuda", "mps", "xpu"):
-        _library.impl(op, functools.partial(_autocast, op, device), f"Autocast{device.upper()}")
+        library.impl(op, functools.partial(_autocast, op, device), f"Autocast{device.upper()}")
 
 
 _register(addmm, _addmm_value, _addmm_meta, BlockDiagAddmm, _addmm_vmap)
 _register(outer, _outer_value, _outer_meta, BlockDiagOuter, _outer_vmap)
-# The counter imports Triton where that is installed, which is too slow to do for everybody.
-after_import("torch.utils.flop_counter", _register_flops)

@@ -89,9 +89,14 @@ def test_compiled():
 HAS_RULE = """
 import sys, torch, subclasskit
 assert "torch.distributed.tensor" not in sys.modules
-from torch.distributed.tensor import DTensor
-rules = DTensor._op_dispatcher.sharding_propagator.op_strategy_funcs
-assert torch.ops.subclasskit.block_diag_addmm.default in rules
+from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
+from torch.distributed import HashStore, init_process_group
+init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+mesh, X, W = init_device_mesh("cpu", (1,)), torch.randn(3, 4), torch.randn(2, 2, 2)
+shards = distribute_tensor(X, mesh, [Shard(1)]), distribute_tensor(W, mesh, [Shard(0)])
+with torch.inference_mode():
+    out = torch.ops.subclasskit.block_diag_addmm(None, *shards)
+torch.testing.assert_close(out.full_tensor(), X @ torch.block_diag(*W))
 """
 
 

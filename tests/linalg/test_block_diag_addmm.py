@@ -257,11 +257,13 @@ X, W = torch.ones(2, 4), torch.ones(2, 2, 2, requires_grad=True)
 sk.block_diag_addmm(X, X, W, W_identity=True).sum().backward()
 sk.flexible_gemm(X[:, :2], W, 1.0, colmajor_output=True).sum().backward()
 print([m for m in ("torch._dynamo", "sympy", "torch.utils.flop_counter") if m in sys.modules])
-from torch.utils.flop_counter import flop_registry
-print(torch.ops.subclasskit.block_diag_addmm in flop_registry)
+from torch.utils.flop_counter import FlopCounterMode
+with torch.inference_mode(), FlopCounterMode(display=False) as counter:
+    torch.ops.subclasskit.block_diag_addmm(None, X, W)
+print(counter.get_total_flops())
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert done.stdout.split() == ["[]", "True"], done.stderr
+    assert done.stdout.split() == ["[]", "32"], done.stderr
 
 
 def test_opcheck():

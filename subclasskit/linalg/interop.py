@@ -1,14 +1,23 @@
-"""How DTensor may split the block-diagonal operators: by blocks, by rows, or not at all."""
+"""The block-diagonal operators under DTensor and `FlopCounterMode`.
+
+Both are too slow to import for everybody, so the operators register with them on the first call
+that involves a tensor subclass or a mode.
+"""
 
 from __future__ import annotations
 
+import importlib
 import math
+import sys
+import threading
 from types import ModuleType
 from typing import Any
 
+import torch
+
+from .. import _compat
 from .._compat import distributed
-from .imports import after_import
-from .ops import addmm, outer
+from .ops import addmm, library, outer
 
 
 def _keeps_blocks_whole(blocks: int, X: Any) -> bool:
@@ -18,7 +27,8 @@ def _keeps_blocks_whole(blocks: int, X: Any) -> bool:
     return blocks % math.prod(ways) == 0
 
 
-def _register(dtensor: ModuleType) -> None:
+def _register_sharding(dtensor: ModuleType) -> None:
+    """The operands may be split by blocks, by rows, or not at all."""
     Shard, whole, summed = dtensor.Shard, dtensor.Replicate(), dtensor.Partial()
 
     def addmm_choices(bias: Any, X: Any, W: Any) -> list[list[Any]]:
@@ -51,4 +61,31 @@ def _register(dtensor: ModuleType) -> None:
     )
 
 
-after_import("torch.distributed.tensor", _register)
+def _register_flops(flop_counter: ModuleType) -> None:
+    # A multiplication and an addition for each row and stored weight. As for `addmm`, the bias
+    # is not counted.
+    @flop_counter.register_flop_formula(addmm.overloadpacket)
+    def _(bias: Any, X: torch.Size, W: torch.Size, **_: Any) -> int:
+        return 2 * math.prod(X) * W[2]
+
+    @flop_counter.register_flop_formula(outer.overloadpacket)
+    def _(X: torch.Size, Y: torch.Size, k: int, n: int, **_: Any) -> int:
+        return 2 * math.prod(X) * n
+
+
+_PENDING = {
+    "torch.distributed.tensor": _register_sharding,
+    "torch.utils.flop_counter": _register_flops,
+}
+_LOCK = threading.Lock()
+
+
+def _register_with_imported_modules() -> None:
+    with _LOCK:
+        for name in [name for name in _PENDING if name in sys.modules]:
+            _PENDING.pop(name)(importlib.import_module(name))
+    _compat.update_flop_counters(addmm.overloadpacket, outer.overloadpacket)
+
+
+for _op in (addmm, outer):
+    _compat.before_python_dispatch(library, _op, _register_with_imported_modules)

@@ -1,6 +1,5 @@
 """What `import subclasskit` gives, and what it loads."""
 
-import gc
 import importlib
 import inspect
 import pkgutil
@@ -10,6 +9,7 @@ import sys
 import pytest
 
 import subclasskit as sk
+from subclasskit._aliases import MOVED
 
 from .sources import ROOT
 
@@ -49,11 +49,27 @@ def test_importing_loads_neither_dynamo_nor_dtensor_nor_an_extra():
     assert {name.split(".")[0] for name in added} - required == set()
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_importing_leaves_the_collector_as_it_was(enabled):
-    (gc.enable if enabled else gc.disable)()
-    try:
-        importlib.reload(sk)
-        assert gc.isenabled() == enabled
-    finally:
-        gc.enable()
+UNTOUCHED = """
+import gc, sys, torch
+from torch.nn.modules import module
+optimizer = sys.modules["torch.optim.optimizer"]
+def state():
+    tables = (v for m in (module, optimizer) for k, v in vars(m).items() if "_global_" in k)
+    hooks = [dict(table) for table in tables if isinstance(table, dict)]
+    return list(sys.meta_path), hooks, gc.get_threshold(), gc.get_freeze_count()
+before = state()
+gc.disable = gc.enable = gc.freeze = gc.collect = None
+import subclasskit
+assert state() == before
+"""
+
+
+def test_importing_adds_no_import_hook_or_global_hook_and_leaves_the_collector_alone():
+    subprocess.run([sys.executable, "-c", UNTOUCHED], cwd=ROOT, check=True)
+
+
+@pytest.mark.parametrize("old", MOVED)
+def test_a_moved_module_stays_importable(old):
+    module = importlib.import_module(f"subclasskit.{old}")
+    assert all(callable(getattr(module, name)) for name in MOVED[old])
+    assert not hasattr(module, "never_existed")

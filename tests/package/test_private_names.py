@@ -1,4 +1,4 @@
-"""Private torch names stay in `_torch.py`, so that a new torch is met in one file."""
+"""Private torch names stay in `_compat/`, so that a new torch is met in one place."""
 
 import ast
 import re
@@ -9,9 +9,10 @@ from torch import nn
 
 from .sources import TREES
 
-OTHERS = {path: tree for path, tree in TREES.items() if path != "_torch.py"}
-# Named tuples, `os._exit` and `sys._getframe`.
-PYTHONS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit", "_getframe"}
+OTHERS = {path: tree for path, tree in TREES.items() if not path.startswith("_compat/")}
+COMPAT = [tree for path, tree in TREES.items() if path not in OTHERS]
+# Named tuples and `os._exit`.
+PYTHONS = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_exit"}
 SAMPLES = [
     nn.Parameter(torch.ones(1)),
     nn.Linear(1, 1),
@@ -82,7 +83,7 @@ def private_uses(path, tree):
     return [f"{path}:{node.lineno} {ast.unparse(node)}" for node in nodes]
 
 
-def test_private_torch_names_stay_in_one_file():
+def test_private_torch_names_stay_in_compat():
     uses = [use for path, tree in OTHERS.items() for use in private_uses(path, tree)]
     assert not uses, "\n".join(uses)
 
@@ -106,21 +107,34 @@ def test_a_private_name_is_found(source):
     assert len(private_uses("sample.py", ast.parse(source))) == 1
 
 
-def test_nothing_in_that_file_is_unused():
-    tree = TREES["_torch.py"]
-    defined = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
+def test_nothing_in_compat_is_unused():
+    statements = [statement for tree in COMPAT for statement in tree.body]
+    defined = {node.name for node in statements if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     defined |= {
         node.id
-        for statement in tree.body
+        for statement in statements
         if isinstance(statement, ast.Assign | ast.AnnAssign)
         for node in ast.walk(statement)
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
     }
-    used = {n.id for n in ast.walk(tree) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Load)}
-    for node in (node for other in OTHERS.values() for node in ast.walk(other)):
+    used = set()
+    for node in (node for tree in TREES.values() for node in ast.walk(tree)):
         match node:
-            case ast.Attribute(value=ast.Name(id="_torch"), attr=name):
+            case ast.Attribute(attr=name) | ast.Name(id=name, ctx=ast.Load()):
                 used.add(name)
-            case ast.ImportFrom(module="_torch", names=names):
-                used.update(alias.name for alias in names)
     assert defined - used == set()
+
+
+FRAMES = r"_getframe|currentframe|walk_stack|inspect\.stack|tb_frame|\bf_(back|code|globals|locals)"
+
+
+def files_that_match(pattern, trees):
+    return {path for path, tree in trees.items() if re.search(pattern, ast.unparse(tree))}
+
+
+def test_frames_and_bytecode_are_read_in_one_file():
+    assert files_that_match(rf"{FRAMES}|import dis\b", TREES) == {"_compat/callers.py"}
+
+
+def test_the_heap_is_searched_only_in_compat():
+    assert files_that_match(r"get_objects|get_referrers", OTHERS) == set()

@@ -1,0 +1,30 @@
+"""A private name that torch has dropped breaks the feature that needs it, and not the import."""
+
+import subprocess
+import sys
+
+from tests.package.sources import ROOT
+
+SCRIPT = """
+import torch
+del torch._foreach_copy_, torch._C._swap_tensor_impl, torch._C._autograd._get_sequence_nr
+import subclasskit as sk
+
+@sk.tensor
+class Logged:
+    elem: torch.Tensor
+
+model = torch.nn.Linear(2, 2)
+print(type(model(Logged(torch.ones(2)))).__name__)
+try:
+    with sk.observer(lambda op, args, kwargs, out: None, modules=True)():
+        model(torch.ones(2))
+except sk.SubclassError as error:
+    print(error)
+"""
+
+
+def test_only_the_feature_that_needs_a_missing_name_raises():
+    output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=ROOT, text=True)
+    assert output.startswith("Logged\n")
+    assert "_get_sequence_nr" in output and "Upgrade subclasskit" in output

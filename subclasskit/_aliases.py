@@ -16,7 +16,7 @@ MOVED: dict[str, dict[str, str]] = {
     "models.exposing": {"Fields": "models.expose.Fields"},
     "models.links": {"Link": "serialization.links.Link"},
     "models.manifests": {},
-    "models.preserving": {"Slots": "models.preserve.Slots"},
+    "models.preserving": {"Slots": "models.preserve.PreservedParameters"},
     "models.rewrapping": {},
     "models.summaries": {"Row": "models.summary.Row", "Summary": "models.summary.Summary"},
     "modes.base": {},

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
 from .. import _compat
 from ..errors import ArgumentError
@@ -18,6 +17,8 @@ _MAX_LEVELS = 1000
 
 
 class Slot(NamedTuple):
+    """One key in the `_parameters` or `_buffers` of a module."""
+
     module: nn.Module
     key: str
     is_parameter: bool
@@ -28,7 +29,7 @@ class Slot(NamedTuple):
 
     def put(self, tensor: torch.Tensor, undo: Transaction) -> None:
         table, old = _compat.tensor_table(self.module, self.is_parameter), self.get()
-        # A preserved module hands annotations to the newcomer, on the way back too.
+        # A preserved module annotates whatever is put in it, during a rollback too.
         undo.save_python_state(old)
         undo.save_python_state(tensor)
         undo.on_rollback(table.__setitem__, self.key, old)
@@ -48,6 +49,9 @@ class Entry(NamedTuple):
     def is_parameter(self) -> bool:
         return self.slots[0].is_parameter
 
+    def distinct_slots(self) -> list[Slot]:
+        return list({(id(slot.module), slot.key): slot for slot in self.slots}.values())
+
 
 def named_modules(model: nn.Module, *, attribute_paths: bool = False) -> Modules:
     """Each module with the prefix of its names, once for each way that leads to it.
@@ -55,7 +59,11 @@ def named_modules(model: nn.Module, *, attribute_paths: bool = False) -> Modules
     As in a `state_dict`, the names are the same whether or not a module is compiled or
     checkpointed. With `attribute_paths` they are those of `named_parameters()`.
     """
-    hidden = () if attribute_paths else _compat.WRAPPED_MODULE_KEYS
+    if attribute_paths:
+        # A module may override `named_modules`, and `named_parameters` then follows it.
+        named = model.named_modules(remove_duplicate=False)
+        return [(f"{name}." if name else "", module) for name, module in named]
+    hidden = _compat.WRAPPED_MODULE_KEYS
     found, waiting = [], [("", model)]
     while waiting:
         prefix, module = item = waiting.pop()
@@ -94,39 +102,3 @@ def unique_tensors(slots: dict[str, Slot]) -> list[Entry]:
         else:
             found[id(tensor)] = Entry(tensor, [name], [slot])
     return list(found.values())
-
-
-def with_extra_state(modules: Modules) -> dict[str, nn.Module]:
-    """The modules that define `get_extra_state`, by the key that it has in a `state_dict`."""
-    return {
-        prefix + _compat.EXTRA_STATE_KEY: module
-        for prefix, module in modules
-        if type(module).get_extra_state is not nn.Module.get_extra_state
-    }
-
-
-def find_moved(model: nn.Module, name: str) -> Slot | None:
-    """The slot of the parameter that once had this name, after its module was wrapped or changed.
-
-    Attributes are followed, since `torch.compile`, peft and their like forward them.
-    """
-    *path, key = name.split(".")
-    module: object = model
-    for step in path:
-        module = getattr(module, step, None)
-    if not isinstance(module, nn.Module):
-        return None
-    if parametrize.is_parametrized(module, key):
-        places = [(module.get_submodule(f"parametrizations.{key}"), "original")]
-    else:
-        # Pruning keeps the parameter as `weight_orig`.
-        places, shown = [(module, key), (module, f"{key}_orig")], getattr(module, key, None)
-        places += [
-            (inner, key)
-            for inner in module.modules()
-            if _compat.tensor_table(inner, True).get(key) is shown
-        ]
-    for holder, held in places:
-        if _compat.tensor_table(holder, True).get(held) is not None:
-            return Slot(holder, held, True, True)
-    return None

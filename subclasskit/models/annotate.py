@@ -15,8 +15,6 @@ from ..parameters.construction import annotate_in_place
 from .preserve import preserve
 from .select import Where, select
 
-__all__ = ["annotate"]
-
 _Target = TypeVar("_Target", bound=torch.Tensor | nn.Module)
 
 
@@ -33,7 +31,7 @@ def annotate(target: _Target, cls: type, /, where: Where = "*", **fields: Any) -
             "Pass only annotations, and apply a wrapper with sk.wrap."
         )
     if isinstance(target, nn.Module):
-        params = [match.param for match in select(target, where, "sk.annotate")]
+        params = [entry.tensor for entry in select(target, where, "sk.annotate")]
     elif not isinstance(target, nn.Parameter):
         raise ArgumentError(
             f"sk.annotate was given {describe(target)}.\nPass a model or an nn.Parameter; "

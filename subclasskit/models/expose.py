@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
@@ -12,21 +12,19 @@ from torch.nn.utils import parametrize
 
 from .. import _compat
 from .._core.fields import equal
+from .._core.module_tree import Entry
 from ..errors import ArgumentError
 from ..parameters import annotations_of, apply_annotations, strip
 from ..wrappers import is_wrapper, wrapper_state
 from ..wrappers.encoded.mutation import follows_casts, mark_borrowed
-from .select import Match, Where, select
+from .select import ModuleT, Where, select
 
-__all__ = ["expose"]
-
-M = TypeVar("M", bound=nn.Module)
-# The parameter for each field by its id, so that a tensor that wrappers share becomes a tie.
-# The field is kept too: a later one could otherwise be given its id.
-Made = dict[int, tuple[torch.Tensor, nn.Parameter]]
+# The parameter made for each field, by the field's id, so that a tensor that wrappers share becomes
+# a tie. The field is kept alive beside it, because a later one could otherwise be given its id.
+_Made = dict[int, tuple[torch.Tensor, nn.Parameter]]
 
 
-def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -> M:
+def expose(model: ModuleT, where: Where = "*", *, fields: str | Sequence[str] = "*") -> ModuleT:
     """Makes the floating fields of each matching wrapper the parameters that optimizers see.
 
     `fields` holds globs on field paths, such as `"up"` or `"base.scale"`; the other tensor fields
@@ -35,13 +33,13 @@ def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -
     globs = [fields] if isinstance(fields, str) else fields
     if not isinstance(globs, (list, tuple)) or not all(isinstance(g, str) for g in globs):
         raise ArgumentError(f"sk.expose: `fields` is {fields!r}.\nPass a glob or a list of them.")
-    matches = [match for match in select(model, where, "sk.expose") if is_wrapper(match.param)]
-    if not matches:
+    entries = [entry for entry in select(model, where, "sk.expose") if is_wrapper(entry.tensor)]
+    if not entries:
         raise ArgumentError(
             f"sk.expose: no parameter that where={where!r} matches is a wrapper.\n"
             "Call sk.wrap first."
         )
-    paths = list(dict.fromkeys(path for match in matches for path in _floating(match.param)))
+    paths = list(dict.fromkeys(path for entry in entries for path in _floating_paths(entry.tensor)))
     for glob in globs:
         if not any(fnmatch.fnmatchcase(path, glob) for path in paths):
             raise ArgumentError(
@@ -49,40 +47,40 @@ def expose(model: M, where: Where = "*", *, fields: str | Sequence[str] = "*") -
                 f"The wrappers have: {', '.join(paths) or 'none'}."
             )
     chosen = {path for path in paths if any(fnmatch.fnmatchcase(path, g) for g in globs)}
-    made: Made = {}
-    holders = [
-        (m, _holder(m, chosen, made)) for m in matches if chosen.intersection(_floating(m.param))
-    ]
-    for match, holder in holders:
-        for module, key in match.slots:
-            parametrize.register_parametrization(module, key, holder, unsafe=True)
-        holder._sk_registered = True
+    made: _Made = {}
+    affected = [entry for entry in entries if chosen.intersection(_floating_paths(entry.tensor))]
+    # All are built before any is registered, so that an error leaves the model as it was.
+    parametrizations = [_parametrization(entry, chosen, made) for entry in affected]
+    for entry, parametrization in zip(affected, parametrizations, strict=True):
+        for module, key, _, _ in entry.distinct_slots():
+            parametrize.register_parametrization(module, key, parametrization, unsafe=True)
+        parametrization._sk_registered = True
     return model
 
 
-def _floating(w: Any, prefix: str = "") -> Iterator[str]:
+def _floating_paths(w: Any, prefix: str = "") -> Iterator[str]:
     for name, value in wrapper_state(w).values.items():
         if is_wrapper(value):
-            yield from _floating(value, f"{prefix}{name}.")
+            yield from _floating_paths(value, f"{prefix}{name}.")
         elif torch.is_tensor(value) and follows_casts(value):
             yield prefix + name
 
 
-def _holder(match: Match, chosen: set[str], made: Made) -> Fields:
-    name, bare = match.names[0], strip(match.param)
-    if any(isinstance(module, parametrize.ParametrizationList) for module, _ in match.slots):
+def _parametrization(entry: Entry, chosen: set[str], made: _Made) -> Fields:
+    name = entry.names[0]
+    if any(isinstance(slot.module, parametrize.ParametrizationList) for slot in entry.slots):
         raise ArgumentError(
             f"sk.expose: {name} is the original of a parametrization.\n"
             "Expose it before adding the parametrization, or leave it out with `where`."
         )
-    holder = Fields(bare, chosen, made, name)
-    for param in holder.parameters():
-        apply_annotations(param, annotations_of(match.param))
-    return holder
+    parametrization = Fields(strip(entry.tensor), chosen, made, name)
+    for param in parametrization.parameters():
+        apply_annotations(param, annotations_of(entry.tensor))
+    return parametrization
 
 
 def _is_close(old: Any, new: Any) -> bool:
-    """Whether a field is as it was, up to the rounding of a cast or of normalizing it twice."""
+    """Like `equal`, but allows for the rounding of a cast or of normalizing a field twice."""
     if not (torch.is_tensor(old) and torch.is_tensor(new)):
         return equal(old, new)
     if (old.shape, old.dtype) != (new.shape, new.dtype):
@@ -100,7 +98,7 @@ def _is_close(old: Any, new: Any) -> bool:
 class Fields(nn.Module):
     """A parametrization that holds a wrapper's tensors under the names of its fields."""
 
-    def __init__(self, w: Any, chosen: set[str], made: Made, name: str, prefix: str = "") -> None:
+    def __init__(self, w: Any, chosen: set[str], made: _Made, name: str, prefix: str = "") -> None:
         super().__init__()
         self._sk_registered = False
         self._sk_class, values, form = wrapper_state(w)
@@ -116,7 +114,7 @@ class Fields(nn.Module):
                     f"sk.expose: the field `{key}` of {name} is also an attribute of nn.Module.\n"
                     "Rename the field."
                 )
-            if is_wrapper(value) and chosen.intersection(_floating(value, f"{path}.")):
+            if is_wrapper(value) and chosen.intersection(_floating_paths(value, f"{path}.")):
                 self.add_module(key, Fields(value, chosen, made, name, f"{path}."))
             elif path in chosen:
                 _, param = made.setdefault(id(value), (value, nn.Parameter(value.detach())))

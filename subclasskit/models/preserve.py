@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -22,14 +22,10 @@ from ..parameters.annotations import (
     set_class,
 )
 from ..parameters.class_cache import class_for, parts_of
-from .select import require_module
-
-__all__ = ["preserve", "unpreserve"]
-
-_Model = TypeVar("_Model", bound=nn.Module)
+from .select import ModuleT, require_module
 
 
-def preserve(model: _Model) -> _Model:
+def preserve(model: ModuleT) -> ModuleT:
     """Makes each parameter of the model hand its annotations to whatever replaces it.
 
     Calling it again changes nothing, except that it covers submodules added since.
@@ -38,36 +34,36 @@ def preserve(model: _Model) -> _Model:
     for module in model.modules():
         table = _compat.tensor_table(module, True)
         # A scripted module keeps its parameters in C++.
-        if isinstance(table, dict) and not isinstance(table, Slots):
-            _compat.set_parameter_table(module, Slots(table))
+        if isinstance(table, dict) and not isinstance(table, PreservedParameters):
+            _compat.set_parameter_table(module, PreservedParameters(table))
     return model
 
 
-def unpreserve(model: _Model) -> _Model:
+def unpreserve(model: ModuleT) -> ModuleT:
     """Undoes `preserve`. The parameters keep the annotations that they have."""
     require_module(model, "sk.unpreserve")
     for module in model.modules():
         table = _compat.tensor_table(module, True)
-        if isinstance(table, Slots):
+        if isinstance(table, PreservedParameters):
             _compat.set_parameter_table(module, dict(table))
     return model
 
 
-class Slots(dict[str, Any]):
-    """A module's parameters by name. Pickled models name this class, so it may never move."""
+class PreservedParameters(dict[str, Any]):
+    """The `_parameters` of a preserved module. Pickled models name this class."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        # The annotations of a name that is gone for now, or that holds something unable to take
-        # them: None, or a computed tensor.
+        # These annotations wait for a parameter: their name has been deleted, or holds None or a
+        # computed tensor.
         self.waiting: dict[str, Annotations] = {}
-        # For each `functional_call` under way, what it displaced and what it lent.
+        # Each `functional_call` in progress adds the tensor that it displaced, and its own loan.
         self.loans: dict[str, list[tuple[Any, _Loan | None]]] = {}
         _register_as_pytree()
 
     def __setitem__(self, name: str, new: Any) -> None:
         if not torch.compiler.is_dynamo_compiling():
-            if callers.is_lending(callers.caller_frame()):
+            if callers.called_by_functional_call():
                 self._lend(name, new)
             else:
                 self._replace(name, new)
@@ -85,10 +81,10 @@ class Slots(dict[str, Any]):
         for name, new in dict(*args, **kwargs).items():
             self[name] = new
 
-    def copy(self) -> Slots:
-        twin = Slots(self)
-        twin.waiting.update(self.waiting)
-        return twin
+    def copy(self) -> PreservedParameters:
+        copied = PreservedParameters(self)
+        copied.waiting.update(self.waiting)
+        return copied
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         # The items go in the call, since default `torch.load` sets items only on a plain dict.
@@ -96,20 +92,20 @@ class Slots(dict[str, Any]):
             name: [(registry.reference(cls), values) for cls, values in held.items()]
             for name, held in self.waiting.items()
         }
-        return Slots, (dict(self),), {"waiting": waiting}
+        return PreservedParameters, (dict(self),), {"waiting": waiting}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, held in state["waiting"].items():
             self.waiting[name] = {registry.resolve(ref): values for ref, values in held}
 
-    def _held(self, name: str) -> Annotations:
+    def _annotations_for(self, name: str) -> Annotations:
         if name in self.waiting:
             return self.waiting[name]
         old = self.get(name)
         return annotations_of(old) if isinstance(old, torch.Tensor) else {}
 
     def _remember(self, name: str) -> None:
-        if not torch.compiler.is_dynamo_compiling() and (held := self._held(name)):
+        if not torch.compiler.is_dynamo_compiling() and (held := self._annotations_for(name)):
             self.waiting[name] = held
 
     def _replace(self, name: str, new: Any) -> None:
@@ -118,7 +114,7 @@ class Slots(dict[str, Any]):
             self._remember(name)
             return
         if new is not self.get(name) and STRIPPED not in vars(new):
-            apply_annotations(new, _missing(new, self._held(name)))
+            apply_annotations(new, _with_own_values(new, self._annotations_for(name)))
         vars(new).pop(UNSET, None)
         self.waiting.pop(name, None)
 
@@ -129,15 +125,16 @@ class Slots(dict[str, Any]):
             if loan is not None:
                 loan.end()
             return
-        held = self._held(name) if isinstance(new, torch.Tensor) else {}
+        held = self._annotations_for(name) if isinstance(new, torch.Tensor) else {}
         loans.append((self.get(name), _Loan.begin(new, held) if held else None))
 
 
-torch.serialization.add_safe_globals([Slots, (Slots, "subclasskit.models.preserving.Slots")])
+_RELEASED_PATH = "subclasskit.models.preserving.Slots"
+torch.serialization.add_safe_globals([PreservedParameters, (PreservedParameters, _RELEASED_PATH)])
 
 
-def _missing(new: torch.Tensor, held: Annotations) -> Annotations:
-    """`held`, with the values of `new` for the fields that it has been given itself."""
+def _with_own_values(new: torch.Tensor, held: Annotations) -> Annotations:
+    """The annotations in `held`, where a field that was set on `new` keeps that value."""
     own = {k: v for values in annotations_of(new).values() for k, v in values.items()}
     for name in vars(new).get(UNSET, ()):
         own.pop(name, None)
@@ -145,7 +142,7 @@ def _missing(new: torch.Tensor, held: Annotations) -> Annotations:
 
 
 class _Loan:
-    """The annotations on a tensor that is only lent, perhaps to several names at once."""
+    """Annotates a tensor only while `functional_call` has it in a module, under any names."""
 
     by_tensor: ClassVar[dict[int, _Loan]] = {}
 
@@ -157,7 +154,7 @@ class _Loan:
     @classmethod
     def begin(cls, lent: torch.Tensor, held: Annotations) -> _Loan:
         loan = cls.by_tensor.get(id(lent)) or cls(lent)
-        wanted = _missing(lent, held)
+        wanted = _with_own_values(lent, held)
         changed = [
             name
             for values in wanted.values()
@@ -191,17 +188,17 @@ class _Loan:
 def _register_as_pytree() -> None:
     """Pytrees take a dict subclass for a leaf, which would break TorchOpt's optimizers."""
 
-    def rebuilt(names: Any, values: Any) -> Slots:
-        return Slots(zip(names, values, strict=True))
+    def unflatten(names: Any, values: Any) -> PreservedParameters:
+        return PreservedParameters(zip(names, values, strict=True))
 
-    def in_optree_order(slots: Slots) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
-        # Sorted, as optree orders a dict, so that saved optimizer state still lines up.
-        names = tuple(sorted(slots))
-        return [slots[name] for name in names], names, names
+    def flatten(table: dict[str, Any]) -> tuple[list[Any], tuple[str, ...], tuple[str, ...]]:
+        # optree sorts the keys of a dict, and saved optimizer state depends on that order.
+        names = tuple(sorted(table))
+        return [table[name] for name in names], names, names
 
-    _compat.register_mapping_pytree(Slots, rebuilt)
+    _compat.register_mapping_pytree(PreservedParameters, unflatten)
     if importlib.util.find_spec("optree") is not None:
         optree = importlib.import_module("optree")
         # TorchOpt names no namespace, and optree gives the global one no public name.
         everywhere = getattr(optree.registry, "__GLOBAL_NAMESPACE", "subclasskit")
-        optree.register_pytree_node(Slots, in_optree_order, rebuilt, namespace=everywhere)
+        optree.register_pytree_node(PreservedParameters, flatten, unflatten, namespace=everywhere)

@@ -5,22 +5,15 @@ from __future__ import annotations
 import fnmatch
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from torch import nn
 
+from .._core.module_tree import Entry, named_modules, named_slots, unique_tensors
 from ..errors import ArgumentError
 
 Where = str | Callable[[str, nn.Parameter], bool]
-
-
-@dataclass
-class Match:
-    """One parameter with every place that holds it; there are several if it is tied."""
-
-    param: nn.Parameter
-    names: list[str] = field(default_factory=list)
-    slots: list[tuple[nn.Module, str]] = field(default_factory=list)
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
 
 
 def require_module(model: object, caller: str) -> None:
@@ -30,34 +23,19 @@ def require_module(model: object, caller: str) -> None:
         )
 
 
-def every_parameter(model: nn.Module) -> list[Match]:
-    """Each distinct parameter of the model, in the order of `named_parameters()`."""
-    found: dict[int, Match] = {}
-    for prefix, module in model.named_modules(remove_duplicate=False):
-        own = nn.Module.named_parameters(module, recurse=False, remove_duplicate=False)
-        for key, param in own:
-            match = found.setdefault(id(param), Match(param))
-            match.names.append(f"{prefix}.{key}" if prefix else key)
-            if not any(holder is module and name == key for holder, name in match.slots):
-                match.slots.append((module, key))
-    return list(found.values())
-
-
 def _is_predicate(where: object) -> bool:
     if isinstance(where, type) or not callable(where):
         return False
     try:
         inspect.signature(where).bind("name", "param")
-    except TypeError:
-        return False
-    except ValueError:
-        # A built-in function may have no signature.
-        return True
+    except (TypeError, ValueError) as error:
+        # A built-in function may have no signature, which raises ValueError.
+        return isinstance(error, ValueError)
     return True
 
 
-def select(model: nn.Module, where: Where, caller: str) -> list[Match]:
-    """The parameters for which any of their names matches. Matching nothing is an error."""
+def select(model: nn.Module, where: Where, caller: str) -> list[Entry]:
+    """The parameters that match under any of their names. It is an error if none does."""
     require_module(model, caller)
     if not (isinstance(where, str) or _is_predicate(where)):
         raise ArgumentError(
@@ -65,13 +43,14 @@ def select(model: nn.Module, where: Where, caller: str) -> list[Match]:
             'Pass a glob such as "*.weight", or a function (name, param) -> bool.'
         )
 
-    def wanted(name: str, param: nn.Parameter) -> bool:
+    def wanted(name: str, param: Any) -> bool:
         return fnmatch.fnmatchcase(name, where) if isinstance(where, str) else where(name, param)
 
-    every = every_parameter(model)
-    chosen = [match for match in every if any(wanted(name, match.param) for name in match.names)]
+    slots = named_slots(named_modules(model, attribute_paths=True))
+    every = unique_tensors({name: slot for name, slot in slots.items() if slot.is_parameter})
+    chosen = [entry for entry in every if any(wanted(name, entry.tensor) for name in entry.names)]
     if not chosen:
-        names = ", ".join(match.names[0] for match in every[:6]) + ", ..." * (len(every) > 6)
+        names = ", ".join(entry.names[0] for entry in every[:6]) + ", ..." * (len(every) > 6)
         raise ArgumentError(
             f"{caller}: where={where!r} matches no parameter of {type(model).__name__}.\n"
             + (f"Match a whole name, such as: {names}" if every else "It has none.")

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from .._core.memory import MemoryIndex, span_nbytes
+from .._core.memory import MemoryIndex, byte_range
 from .._core.module_tree import named_modules, named_slots, unique_tensors
+from .._core.pytree import inner_tensors, leaf_tensors
 from ..parameters.annotations import annotations_of, unannotated_class
 from ..wrappers import is_wrapper, wrapper_state
 from .select import require_module
-
-__all__ = ["summary"]
 
 _HEADINGS = ("name", "shape", "dtype", "layers", "annotations", "ties", "stored", "dense")
 _SIZES = ("stored", "dense")
@@ -89,20 +88,19 @@ def summary(model: nn.Module) -> Summary:
     """
     require_module(model, "sk.summary")
     rows = []
-    held: dict[str, torch.Tensor] = {}
+    held: dict[int, torch.Tensor] = {}
     for entry in unique_tensors(named_slots(named_modules(model))):
         tensor, lazy = entry.tensor, nn.parameter.is_lazy(entry.tensor)
-        layers: list[type] = []
-        leaves = [] if lazy else list(_leaves(tensor, layers))
-        held.update((str(id(leaf)), leaf) for leaf in leaves)
+        plain = [] if lazy else [part for leaf in leaf_tensors(tensor) for part in _strided(leaf)]
+        held.update((id(part), part) for part in plain)
         row = Row(
             name=entry.names[0],
             shape=None if lazy else _shape(tensor),
             dtype=tensor.dtype,
-            layers=tuple(layers),
+            layers=() if lazy else tuple(dict.fromkeys(_subclasses(tensor))),
             annotations=annotations_of(tensor),
             ties=tuple(entry.names[1:]),
-            stored_bytes=sum(map(_dense_bytes, leaves)),
+            stored_bytes=sum(map(_dense_bytes, plain)),
             dense_bytes=0 if lazy else _dense_bytes(tensor),
             is_buffer=not entry.is_parameter,
         )
@@ -110,26 +108,17 @@ def summary(model: nn.Module) -> Summary:
     return Summary(tuple(rows), _distinct_bytes(held), sum(row.dense_bytes for row in rows))
 
 
-def _leaves(tensor: torch.Tensor, layers: list[type]) -> Iterator[torch.Tensor]:
-    """The plain tensors that hold the data. Adds the classes on the way to `layers`."""
-    if is_wrapper(tensor):
-        kind, fields, _ = wrapper_state(tensor)
-        inner = [value for value in fields.values() if isinstance(value, torch.Tensor)]
-    else:
-        kind = unannotated_class(tensor)
-        if hasattr(tensor, "__tensor_flatten__"):
-            named = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
-            inner = [value for value in named if isinstance(value, torch.Tensor)]
-        else:
-            inner = []
-            yield from _sparse_parts(tensor) or [tensor]
-    if kind not in (torch.Tensor, *layers):
-        layers.append(kind)
-    for part in inner:
-        yield from _leaves(part, layers)
+def _subclasses(tensor: torch.Tensor) -> Iterator[type]:
+    """The tensor subclasses that `tensor` is made of, outermost first."""
+    cls = wrapper_state(tensor).cls if is_wrapper(tensor) else unannotated_class(tensor)
+    if cls is not torch.Tensor:
+        yield cls
+    for inner in inner_tensors(tensor).values():
+        yield from _subclasses(inner)
 
 
-def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
+def _strided(tensor: torch.Tensor) -> list[torch.Tensor]:
+    """The indices and values of a sparse tensor, or else the tensor itself."""
     if tensor.layout is torch.sparse_coo:
         merged = tensor.detach().coalesce()
         return [merged.indices(), merged.values()]
@@ -137,7 +126,7 @@ def _sparse_parts(tensor: torch.Tensor) -> list[torch.Tensor]:
         return [tensor.crow_indices(), tensor.col_indices(), tensor.values()]
     if tensor.layout in (torch.sparse_csc, torch.sparse_bsc):
         return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
-    return []
+    return [tensor]
 
 
 def _shape(tensor: torch.Tensor) -> tuple[int | str, ...]:
@@ -150,12 +139,12 @@ def _dense_bytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.dtype.itemsize
 
 
-def _distinct_bytes(leaves: dict[str, torch.Tensor]) -> int:
-    total = sum(map(_dense_bytes, leaves.values()))
-    for group in MemoryIndex(leaves.items()).groups():
-        members = [leaves[key] for key in group]
-        span = max(t.data_ptr() + span_nbytes(t) for t in members) - members[0].data_ptr()
-        total -= max(0, sum(map(_dense_bytes, members)) - span)
+def _distinct_bytes(tensors: dict[int, torch.Tensor]) -> int:
+    total = sum(map(_dense_bytes, tensors.values()))
+    for group in MemoryIndex(tensors.items()).groups():
+        ranges = [found for key in group if (found := byte_range(tensors[key]))]
+        span = max(found.end for found in ranges) - ranges[0].start
+        total -= max(0, sum(_dense_bytes(tensors[key]) for key in group) - span)
     return total
 
 
@@ -166,7 +155,7 @@ def _cells(row: Row) -> tuple[str, ...]:
         shape,
         str(row.dtype).removeprefix("torch."),
         " > ".join(cls.__name__ for cls in row.layers),
-        ", ".join(describe(cls, fields) for cls, fields in row.annotations.items()),
+        ", ".join(_format_annotation(cls, fields) for cls, fields in row.annotations.items()),
         ", ".join(row.ties[:2]) + f" and {len(row.ties) - 2} more" * (len(row.ties) > 2),
         _size(row.stored_bytes),
         _size(row.dense_bytes),
@@ -179,14 +168,14 @@ def _size(count: int) -> str:
     return f"{count / 1024**power:.1f} {units[power]}" if power else f"{count} B"
 
 
-def describe(cls: type, fields: dict[str, Any]) -> str:
+def _format_annotation(cls: type, fields: dict[str, Any]) -> str:
     # A registered class may hold a dozen attributes.
-    first = [f"{name}={brief(value)}" for name, value in list(fields.items())[:3]]
+    first = [f"{name}={short_repr(value)}" for name, value in list(fields.items())[:3]]
     shown = ", ".join(first + ["..."] * (len(fields) > 3))
     return f"{cls.__name__}({shown})" if shown else cls.__name__
 
 
-class _Brief(reprlib.Repr):
+class _ShapeRepr(reprlib.Repr):
     """Shows a tensor by its shape, inside a container too, so that none is read or decoded."""
 
     def repr1(self, x: Any, level: int) -> str:
@@ -198,7 +187,7 @@ class _Brief(reprlib.Repr):
         return type(x).__name__ if isinstance(x, nn.Module) else repr(x)
 
 
-def brief(value: Any) -> str:
-    """A value in one short line."""
-    text = " ".join(_Brief().repr(value).split())
+def short_repr(value: Any) -> str:
+    """The `repr` of a field's value, cut to one short line."""
+    text = " ".join(_ShapeRepr().repr(value).split())
     return text if len(text) <= 32 else text[:29] + "..."

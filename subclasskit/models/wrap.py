@@ -3,48 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
+from .._core.module_tree import Entry
+from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..parameters import annotations_of, apply_annotations, strip
 from ..wrappers import fields_of, is_wrapper
-from .select import Match, Where, select
-
-__all__ = ["wrap"]
-
-M = TypeVar("M", bound=nn.Module)
+from .select import ModuleT, Where, select
 
 
-def wrap(model: M, fn: Callable[[torch.Tensor], torch.Tensor], where: Where = "*") -> M:
+def wrap(model: ModuleT, fn: Callable[[torch.Tensor], torch.Tensor], where: Where = "*") -> ModuleT:
     """Replaces each matching parameter by `fn(its detached value)`, and returns the model.
 
     Annotations, attributes, ties and `requires_grad` are kept. The parameters are new objects, so
     build optimizers and register tensor hooks afterwards.
     """
-    matches = select(model, where, "sk.wrap")
+    entries = select(model, where, "sk.wrap")
     if not callable(fn):
         raise ArgumentError(
             f"sk.wrap: `fn` is {fn!r}.\nPass a function from tensor to tensor, such as Int8.encode."
         )
-    replacements = [_replacement(match, fn) for match in matches]
-    done: list[tuple[nn.Module, str, nn.Parameter]] = []
-    try:
-        for match, new in zip(matches, replacements, strict=True):
-            for module, key in match.slots:
-                setattr(module, key, new)
-                done.append((module, key, match.param))
-    except BaseException:
-        for module, key, old in done:
-            setattr(module, key, old)
-        raise
+    replacements = [_replacement(entry, fn) for entry in entries]
+    with Transaction() as undo:
+        for entry, new in zip(entries, replacements, strict=True):
+            for slot in entry.distinct_slots():
+                # A module may watch its assignments, as an RNN does for its flat weights.
+                setattr(slot.module, slot.key, new)
+                undo.on_rollback(setattr, slot.module, slot.key, entry.tensor)
     return model
 
 
-def _replacement(match: Match, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn.Parameter:
-    name, old = match.names[0], match.param
+def _replacement(entry: Entry, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn.Parameter:
+    name, old = entry.names[0], entry.tensor
     if nn.parameter.is_lazy(old):
         raise ArgumentError(f"sk.wrap: {name} has no value yet.\nRun the model once first.")
     bare = strip(old)
@@ -65,9 +59,9 @@ def _replacement(match: Match, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn
             "Return a wrapper whose materialize gives floats, or freeze the parameter first."
         )
     new = nn.Parameter(strip(value).detach(), requires_grad=old.requires_grad)
-    # The `__dict__` of another library's tensor holds its data, which cannot be told apart.
+    # Another library's tensor keeps its data in `__dict__`, where it looks like any attribute.
     if type(bare) is nn.Parameter or is_wrapper(bare):
-        own = {*(fields_of(bare) if is_wrapper(bare) else ())}.union(*annotations_of(old).values())
+        own = set(fields_of(bare) if is_wrapper(bare) else ()).union(*annotations_of(old).values())
         for key, attribute in vars(old).items():
             if key not in own and not key.startswith("_sk_"):
                 vars(new).setdefault(key, attribute)

@@ -11,19 +11,20 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import _compat
+from .._core.fields import equal
 from .._core.module_tree import Slot, named_modules, named_slots
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..models.expose import Fields, expose
 from ..wrappers import is_wrapper, wrapper_state
-from . import files, links
+from . import files
 from .key_matching import check_shape
 from .safetensors_file import TensorFile
 from .tensor_codec import Reader, Writer
 
 
-def _holders(model: nn.Module) -> dict[str, Fields]:
-    """What holds the fields of each exposed wrapper, by the wrapper's name."""
+def _parametrizations(model: nn.Module) -> dict[str, Fields]:
+    """The parametrization of each exposed wrapper, by the wrapper's name."""
     found = {}
     for prefix, module in named_modules(model):
         if type(module) is Fields:
@@ -34,45 +35,43 @@ def _holders(model: nn.Module) -> dict[str, Fields]:
     return found
 
 
-def recorded(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
-    """The header's part. The fields are in `tensors` already, as parameters and buffers."""
-    records: dict[str, Any] = {}
-    firsts: dict[Fields, str] = {}
-    for name, holder in _holders(model).items():
-        first = firsts.setdefault(holder, name)
-        if first != name:
-            records[first]["tied"].append(name)
-            continue
+def record_exposed(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+    """The header's "exposed". The fields are in `tensors` already, as parameters and buffers."""
 
-        def store(tensor: torch.Tensor, where: str) -> str:
-            tensors.setdefault(where, tensor)
-            return where
+    def store(tensor: torch.Tensor, where: str) -> str:
+        tensors.setdefault(where, tensor)
+        return where
 
+    names: dict[Fields, list[str]] = defaultdict(list)
+    for name, module in _parametrizations(model).items():
+        names[module].append(name)
+    records = {}
+    for module, (name, *tied) in names.items():
         owner, dot, key = name.rpartition(".")
         with torch.no_grad():
-            record = Writer(store).payload(holder(), f"{owner}{dot}parametrizations.{key}.0")
-        fields = [path for path, _ in holder.named_parameters()]
-        records[name] = record | {"parameters": fields, "tied": []}
+            record = Writer(store).payload(module(), f"{owner}{dot}parametrizations.{key}.0")
+        fields = [path for path, _ in module.named_parameters()]
+        records[name] = record | {"parameters": fields, "tied": tied}
     return records
 
 
-def repeat(
+def restore_exposed(
     model: nn.Module, file: TensorFile, device: torch.device, undo: Transaction
 ) -> list[str]:
-    """Exposes what the file has exposed. Returns the names whose real parameters that replaced."""
+    """Exposes what the file has exposed. Returns the replaced parameters that were not on meta."""
     records = files.expect(file.header["exposed"], dict, '"exposed"')
     if not records:
         return []
-    slots, holders, replaced = named_slots(named_modules(model)), _holders(model), []
+    slots, exposed, replaced = named_slots(named_modules(model)), _parametrizations(model), []
     chosen: dict[tuple[str, ...], set[int]] = defaultdict(set)
     for name, record in records.items():
         node, names = {"wrapper": record["wrapper"]}, [name, *record["tied"]]
-        if name in holders:
-            _check_statics(name, Reader(file.peek).payload(node, name), holders[name]())
+        if name in exposed:
+            _check_statics(name, Reader(file.peek).payload(node, name), exposed[name]())
         elif all(each in slots and slots[each].is_parameter for each in names):
             old = slots[name].get()
-            place = device if old.is_meta else old.device
-            wrapper = Reader(partial(file.take, device=place)).payload(node, name)
+            take = partial(file.take, device=device if old.is_meta else old.device)
+            wrapper = Reader(take).payload(node, name)
             check_shape(name, wrapper, old)
             param = nn.Parameter(wrapper, requires_grad=False)
             for each in names:
@@ -114,7 +113,7 @@ def _check_statics(name: str, stored: Any, ours: Any) -> None:
     """Loading fills in the tensors of a wrapper that is exposed already, and nothing else."""
     if not (is_wrapper(stored) and is_wrapper(ours)):
         both_tensors = isinstance(stored, torch.Tensor) and isinstance(ours, torch.Tensor)
-        if both_tensors or links.same(stored, ours):
+        if both_tensors or equal(stored, ours, exact=True):
             return
     elif (theirs := wrapper_state(stored)).cls is (own := wrapper_state(ours)).cls:
         for key, value in theirs.values.items():

@@ -1,12 +1,14 @@
-"""What manifests and checkpoints share as files: atomic writing and a versioned JSON header."""
+"""What manifests and checkpoints share: reading, atomic writing and a versioned JSON header."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import json
 import os
 import stat
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,6 +19,21 @@ from ..errors import ArgumentError, SubclassError
 Path = str | os.PathLike[str]
 
 VERSION = 1
+
+# Reading JSON of the wrong structure raises one of these.
+_MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError)
+
+
+@contextlib.contextmanager
+def gc_paused() -> Iterator[None]:
+    """Making many small records would have the cycle collector walk the whole model repeatedly."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def checked_path(path: Path, caller: str) -> str:
@@ -100,11 +117,8 @@ def _refuse_constant(word: str) -> None:
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     found = dict(pairs)
     if len(found) < len(pairs):
-        seen = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"the key {key!r} appears twice")
-            seen.add(key)
+        [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
+        raise ValueError(f"the key {key!r} appears twice")
     return found
 
 
@@ -117,14 +131,7 @@ def parsing(path: str) -> Iterator[None]:
         raise ArgumentError(f"{path}: {error}") from error
     except torch.OutOfMemoryError:
         raise
-    except (
-        LookupError,
-        TypeError,
-        ValueError,
-        AttributeError,
-        OverflowError,
-        RuntimeError,
-    ) as error:
+    except _MALFORMED as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else str(error)
         raise ArgumentError(
             f"{path} cannot be read: {cause:.300}.\nIf it is damaged, save it again."
@@ -132,14 +139,14 @@ def parsing(path: str) -> Iterator[None]:
 
 
 def expect(value: Any, kind: type, what: str) -> Any:
-    """`value`, which was read from JSON inside `parsing` and must be of this type."""
+    """Returns a value read from JSON if it has this type. Call it inside `parsing`."""
     if type(value) is not kind:
         raise ValueError(f"{what} should be a {kind.__name__}, but is {value!r:.60}")
     return value
 
 
 def check_names(groups: list[Any], *, at_least: int) -> None:
-    """Inside `parsing`: each group is a list of names, and no name is there twice."""
+    """Checks that each group is a list of names, and none repeats. Call it inside `parsing`."""
     seen = set()
     for names in groups:
         if len(expect(names, list, "a group of names")) < at_least:

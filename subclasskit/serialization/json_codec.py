@@ -17,26 +17,26 @@ import torch
 
 from ..errors import ArgumentError
 from .files import expect
-from .links import MAX_DEPTH, Link
+from .links import MAX_DEPTH, Link, is_record
 
-DTYPES = {
-    str(dtype).removeprefix("torch."): dtype
-    for dtype in list(vars(torch).values())
-    if isinstance(dtype, torch.dtype)
-}
+
+def _torch_name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def _torch_constants(kind: type) -> dict[str, Any]:
+    return {_torch_name(v): v for v in list(vars(torch).values()) if type(v) is kind}
+
+
+DTYPES: dict[str, torch.dtype] = _torch_constants(torch.dtype)
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_MEMORY_FORMATS = _torch_constants(torch.memory_format)
 
 # The enums, dataclasses and named tuples that a value may hold, by their own name.
 Declared = Mapping[str, type]
 
-
-def _constants(kind: type) -> tuple[Callable[[Any], str], Callable[[str], Any]]:
-    by_name = {str(v)[len("torch.") :]: v for v in list(vars(torch).values()) if type(v) is kind}
-    return lambda value: str(value).removeprefix("torch."), by_name.__getitem__
-
-
-# A value that JSON lacks is an object with one key, its tag. By type: the tag, and the
-# functions to and from a string.
+# A value that JSON lacks is an object with one key, its tag. This table gives each type its tag
+# and the functions that convert it to and from a string.
 _TEXTS: dict[type, tuple[str, Callable[[Any], str], Callable[[str], Any]]] = {
     float: ("float", repr, float),
     complex: ("complex", repr, complex),
@@ -45,27 +45,27 @@ _TEXTS: dict[type, tuple[str, Callable[[Any], str], Callable[[str], Any]]] = {
         lambda value: base64.b64encode(value).decode(),
         lambda text: base64.b64decode(text, validate=True),
     ),
-    torch.dtype: ("dtype", DTYPE_NAMES.__getitem__, DTYPES.__getitem__),
+    torch.dtype: ("dtype", _torch_name, DTYPES.__getitem__),
     torch.device: ("device", str, torch.device),
-    torch.layout: ("layout", *_constants(torch.layout)),
-    torch.memory_format: ("memory_format", *_constants(torch.memory_format)),
+    torch.layout: ("layout", _torch_name, _torch_constants(torch.layout).__getitem__),
+    torch.memory_format: ("memory_format", _torch_name, _MEMORY_FORMATS.__getitem__),
     Link: ("link", lambda link: link.name, Link),
 }
 
 
-def _ends(value: slice | range) -> Any:
+def _slice_arguments(value: slice | range) -> Any:
     return value.start, value.stop, value.step
 
 
-# The same, with the functions to and from a list of values.
+# These types are converted to and from a list of values instead.
 _LISTS: dict[type, tuple[str, Callable[[Any], Any], Callable[[list[Any]], Any]]] = {
     tuple: ("tuple", iter, tuple),
     torch.Size: ("size", iter, torch.Size),
-    # Sorted, so that equal models give equal files.
+    # Sets are sorted, so that equal models give equal files.
     set: ("set", functools.partial(sorted, key=repr), set),
     frozenset: ("frozenset", functools.partial(sorted, key=repr), frozenset),
-    slice: ("slice", _ends, lambda items: slice(*items)),
-    range: ("range", _ends, lambda items: range(*items)),
+    slice: ("slice", _slice_arguments, lambda items: slice(*items)),
+    range: ("range", _slice_arguments, lambda items: range(*items)),
 }
 _MAPPINGS: dict[type, str] = {dict: "dict", OrderedDict: "ordered_dict"}
 
@@ -74,14 +74,6 @@ _FROM_LIST = {tag: read for tag, _, read in _LISTS.values()}
 _FROM_PAIRS = {tag: kind for kind, tag in _MAPPINGS.items()}
 
 _PLAIN = (type(None), bool, int, str)
-
-
-def _is_named_tuple(cls: type) -> bool:
-    return issubclass(cls, tuple) and hasattr(cls, "_fields")
-
-
-def _is_record(cls: type) -> bool:
-    return dataclasses.is_dataclass(cls) or _is_named_tuple(cls)
 
 
 def declared_by(*hints: Any) -> Declared:
@@ -96,7 +88,7 @@ def declared_by(*hints: Any) -> Declared:
             continue
         if issubclass(cls, enum.Enum):
             found[cls.__name__] = cls
-        elif _is_record(cls):
+        elif is_record(cls):
             found[cls.__name__] = cls
             try:
                 waiting += typing.get_type_hints(cls).values()
@@ -142,7 +134,7 @@ class Encoder:
             return {_MAPPINGS[kind]: [[inner(k, k), inner(v, k)] for k, v in value.items()]}
 
         name = kind.__name__
-        if not (isinstance(value, enum.Enum) or _is_record(kind)):
+        if not (isinstance(value, enum.Enum) or is_record(kind)):
             raise ArgumentError(
                 f"{where} cannot be stored: it is a {name}.\n"
                 "Use numbers, strings, bytes, tensors, enums, dataclasses or containers of them."
@@ -217,7 +209,7 @@ def _member(cls: type[enum.Enum], name: str | int, where: str) -> enum.Enum:
 
 
 def _field_names(cls: Any) -> list[str]:
-    return list(cls._fields) if _is_named_tuple(cls) else [f.name for f in dataclasses.fields(cls)]
+    return [*cls._fields] if issubclass(cls, tuple) else [f.name for f in dataclasses.fields(cls)]
 
 
 def check_fields(
@@ -238,7 +230,7 @@ def check_fields(
 
 def _record(cls: Any, given: dict[str, Any], where: str) -> Any:
     names = _field_names(cls)
-    if _is_named_tuple(cls):
+    if issubclass(cls, tuple):
         defaults = cls._field_defaults
     else:
         absent = [field for field in dataclasses.fields(cls) if field.name not in given]
@@ -247,7 +239,7 @@ def _record(cls: Any, given: dict[str, Any], where: str) -> Any:
     check_fields(cls, given, set(names), set(names) - defaults.keys(), where)
     found = defaults | given
     # The constructor is not run: the values have been through __post_init__ once already.
-    if _is_named_tuple(cls):
+    if issubclass(cls, tuple):
         return tuple.__new__(cls, [found[name] for name in names])
     record = object.__new__(cls)
     for name in names:

@@ -1,38 +1,48 @@
-"""Pairing a checkpoint's entries with a model's slots."""
+"""Pairing the records of a checkpoint with the slots of a model."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from .._core.module_tree import Slot
 from ..errors import ArgumentError
-from ..parameters.annotations import unannotated_class
+from ..parameters.annotations import Annotations, unannotated_class
 from ..wrappers import is_wrapper
 from . import files
 from .safetensors_file import TensorFile
 
 
-class Match(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class LoadItem:
+    """One tensor of the file, and how it gets into the model."""
+
     name: str
     record: dict[str, Any]
     payload: dict[str, Any]
     slots: list[Slot]
     # What the first of the slots holds.
     old: torch.Tensor
-    # False if the model ties `old` to an earlier entry, which keeps the object.
+    # False if the model ties `old` to an earlier item, which keeps the object.
     keeps_identity: bool
     is_parameter: bool
     requires_grad: bool
+    # The model's plain tensors by their keys in the file, if the values can be copied into them.
+    targets: dict[str, torch.Tensor] | None = None
+    # Otherwise this takes the place of the model's tensor.
+    built: torch.Tensor | None = None
+    annotations: Annotations | None = None
+    may_link: bool = False
 
 
-def match_entries(
+def match_keys(
     file: TensorFile, slots: dict[str, Slot], stateful: Collection[str]
-) -> list[Match]:
-    """The entries to load. Raises unless the file and the model have the same names."""
+) -> list[LoadItem]:
+    """The tensors to load. Raises unless the file and the model have the same names."""
     records = files.expect(file.header["entries"], dict, '"entries"')
     optional = set(files.expect(file.header["non_persistent"], list, '"non_persistent"'))
     groups = [[name, *record.get("tied", ())] for name, record in records.items()]
@@ -46,7 +56,7 @@ def match_entries(
         + [n for n in extra if n not in stateful],
     )
 
-    matches, claimed = [], set()
+    items, claimed = [], set()
     owners: dict[tuple[int, str], str] = {}
     for (name, record), names in zip(records.items(), groups, strict=True):
         own = [slots[each] for each in names if each in slots]
@@ -54,7 +64,7 @@ def match_entries(
             continue
         old, tag = own[0].get(), "tensor" if "tensor" in record else "wrapper"
         payload = {tag: record[tag]}
-        if not own[0].persistent and _is_the_models_own(own, payload, file):
+        if not own[0].persistent and _keeps_own_buffer(own, payload, file):
             continue
         for slot in own:
             if (other := owners.setdefault((id(slot.module), slot.key), name)) != name:
@@ -63,31 +73,27 @@ def match_entries(
                     "for both.\nGive each a module of its own."
                 )
         _check_kind(name, record, own[0], old)
-        is_parameter = (
-            own[0].is_parameter
-            or isinstance(old, nn.Parameter)
-            or any(slot.is_parameter for slot in own)
-        )
+        is_parameter = isinstance(old, nn.Parameter) or any(slot.is_parameter for slot in own)
         requires_grad = files.expect(record.get("requires_grad", False), bool, '"requires_grad"')
         fresh = id(old) not in claimed
-        matches.append(Match(name, record, payload, own, old, fresh, is_parameter, requires_grad))
+        items.append(LoadItem(name, record, payload, own, old, fresh, is_parameter, requires_grad))
         claimed.add(id(old))
-    return matches
+    return items
 
 
-def _is_the_models_own(own: list[Slot], payload: dict[str, Any], file: TensorFile) -> bool:
-    """Whether these are non-persistent buffers that the model's constructor made well enough."""
+def _keeps_own_buffer(own: list[Slot], payload: dict[str, Any], file: TensorFile) -> bool:
+    """Whether these are non-persistent buffers whose present values loading leaves alone."""
     if any(slot.persistent or slot.get().is_meta for slot in own):
         return False
     old, key = own[0].get(), payload.get("tensor")
     if key is None or unannotated_class(old) is not torch.Tensor:
         return True
-    # One of another dtype would not suit the parameters, and a view must follow its base.
+    # A buffer of another dtype would not suit the parameters, and a view must follow its base.
     source = file.peek(key)
-    return source.shape != old.shape or (source.dtype == old.dtype and key not in file.places)
+    return source.shape != old.shape or (source.dtype == old.dtype and key not in file.aliasing)
 
 
-def listed(names: list[str]) -> str:
+def format_names(names: list[str]) -> str:
     return ", ".join(names[:5]) + f" and {len(names) - 5} more" * (len(names) > 5)
 
 
@@ -100,8 +106,8 @@ def check_shape(name: str, stored: torch.Tensor, old: torch.Tensor) -> None:
 
 
 def _check_keys(missing: list[str], unexpected: list[str]) -> None:
-    causes = [f"the file lacks {listed(missing)}"] * bool(missing)
-    causes += [f"the model lacks {listed(unexpected)}"] * bool(unexpected)
+    causes = [f"the file lacks {format_names(missing)}"] * bool(missing)
+    causes += [f"the model lacks {format_names(unexpected)}"] * bool(unexpected)
     if not causes:
         return
     way_out = "Build the model as it was when it was saved"

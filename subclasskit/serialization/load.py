@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import json
 import warnings
-from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -15,7 +13,7 @@ import torch
 from torch import nn
 
 from .. import _compat
-from .._core.module_tree import Slot, named_modules, named_slots, with_extra_state
+from .._core.module_tree import Slot, named_modules, named_slots
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..models.preserve import preserve
@@ -30,27 +28,15 @@ from ..parameters.annotations import (
 )
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
-from . import exposed, files, links
-from .batching import annotate_undoably, collector_paused
-from .key_matching import Match, check_shape, listed, match_entries
-from .safetensors_file import CPU, TensorFile, unused_key
-from .sharing import places
-from .swap_parameter import as_parameter, become
-from .tensor_codec import Reader, Writer, declared_extra_state
+from . import files, links
+from .exposed import restore_exposed
+from .in_place import as_parameter, restore_annotations, swap_data
+from .key_matching import LoadItem, check_shape, format_names, match_keys
+from .safetensors_file import CPU, TensorFile, add_tensor, aliasing
+from .tensor_codec import Reader, Writer, declared_extra_state, extra_state_modules
 
 
-@dataclasses.dataclass(slots=True)
-class _Step:
-    match: Match
-    # The model's plain tensors by their keys in the file, if they can simply be written to.
-    targets: dict[str, torch.Tensor] | None
-    # Otherwise what takes the place of the model's tensor.
-    built: torch.Tensor | None = None
-    annotations: Annotations | None = None
-    may_link: bool = False
-
-
-@collector_paused()
+@files.gc_paused()
 def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cpu") -> nn.Module:
     """Makes the model's parameters, buffers and extra state what `sk.save` stored; returns it.
 
@@ -90,30 +76,30 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
     with Transaction() as undo:
         with files.parsing(path):
             # Exposing changes the model's names, so it alone comes before the checks.
-            created = exposed.repeat(model, file, device, undo)
+            created = restore_exposed(model, file, device, undo)
             modules = named_modules(model)
-            slots, stateful = named_slots(modules), with_extra_state(modules)
-            matches = match_entries(file, slots, stateful)
-            steps = _plan(matches, file, device)
+            slots, stateful = named_slots(modules), extra_state_modules(modules)
+            items = match_keys(file, slots, stateful)
+            _plan(items, file, device)
             reader, nodes = Reader(lambda key: file.take(key, CPU)), file.header["extra_state"]
             extra_state = [
                 (module, reader.value(nodes[name], name, declared_extra_state(module)))
                 for name, module in stateful.items()
             ]
-        untied = [m for m in matches if not m.keeps_identity and not m.old.is_meta]
-        _warn_of_new(created + [match.name for match in untied if match.requires_grad])
+        untied = [item for item in items if not item.keeps_identity and not item.old.is_meta]
+        _warn_of_new(created + [item.name for item in untied if item.requires_grad])
 
-        for step in steps:
-            if step.built is None:
-                _set_requires_grad(step.match, undo)
-            if step.built is not None or len(step.match.slots) > 1:
-                _place(step, undo)
-        annotated = [step for step in steps if step.annotations]
+        for item in items:
+            if item.built is None:
+                _set_requires_grad(item, undo)
+            if item.built is not None or len(item.slots) > 1:
+                _assign(item, undo)
+        annotated = [item for item in items if item.annotations]
         _annotate(annotated, slots, undo)
 
         hooks = [(m, hook) for _, m in reversed(modules) for hook in _compat.load_post_hooks(m)]
         # Copying cannot fail, so the old values are kept only if the model's own code follows.
-        _copy(steps, file, undo if extra_state or hooks else None)
+        _copy(items, file, undo if extra_state or hooks else None)
         for module, state in extra_state:
             undo.on_rollback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
             module.set_extra_state(state)
@@ -123,39 +109,38 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
             preserve(model)
 
 
-def _plan(matches: list[Match], file: TensorFile, device: torch.device) -> list[_Step]:
-    steps = [_Step(match, _targets(match, file)) for match in matches]
+def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None:
+    """Gives each item its annotations, and either `targets` to copy into or a `built` tensor."""
     # Most parameters have the same few annotations, with values that can be shared.
     constants: dict[str, Annotations] = {}
-    for step in steps:
-        if node := step.match.record.get("annotations"):
+    for item in items:
+        item.targets = _targets(item, file)
+        if node := item.record.get("annotations"):
             text = repr(node)
-            step.annotations = constants.get(text)
-            if step.annotations is None:
-                reader = _reader(file, step.match, device)
-                step.annotations = reader.annotations(node, step.match.name)
-                step.may_link = not links.is_constant(step.annotations)
-                if not step.may_link:
-                    constants[text] = step.annotations
-    _match_sharing(steps, file)
-    replaced = [step for step in steps if step.targets is None]
+            item.annotations = constants.get(text)
+            if item.annotations is None:
+                item.annotations = _reader(file, item, device).annotations(node, item.name)
+                item.may_link = not links.is_constant(item.annotations)
+                if not item.may_link:
+                    constants[text] = item.annotations
+    _drop_misaliased_targets(items, file)
+    replaced = [item for item in items if item.targets is None]
     if file.is_slow_to_read:
         # A trial on the mapped tensors finds a fault in the last entry without reading the rest.
-        for step in replaced:
-            _build(step.match, Reader(lambda key: file.peek(key).detach()))
-    for step in replaced:
-        step.built = _build(step.match, _reader(file, step.match, device))
-    return steps
+        for item in replaced:
+            _build(item, Reader(lambda key: file.peek(key).detach()))
+    for item in replaced:
+        item.built = _build(item, _reader(file, item, device))
 
 
-def _reader(file: TensorFile, match: Match, device: torch.device) -> Reader:
-    return Reader(lambda key: file.take(key, device if match.old.is_meta else match.old.device))
+def _reader(file: TensorFile, item: LoadItem, device: torch.device) -> Reader:
+    return Reader(lambda key: file.take(key, device if item.old.is_meta else item.old.device))
 
 
-def _targets(match: Match, file: TensorFile) -> dict[str, torch.Tensor] | None:
+def _targets(item: LoadItem, file: TensorFile) -> dict[str, torch.Tensor] | None:
     """The tensors to copy into, if the model's tensor differs from the file's only in values."""
-    old, payload = match.old, match.payload
-    if not match.keeps_identity or old.is_meta:
+    old, payload = item.old, item.payload
+    if not item.keeps_identity or old.is_meta:
         return None
     targets: dict[str, torch.Tensor] = {}
     if "tensor" in payload:
@@ -163,14 +148,9 @@ def _targets(match: Match, file: TensorFile) -> dict[str, torch.Tensor] | None:
             return None
         targets[payload["tensor"]] = old
     elif is_wrapper(old):
-
-        def store(tensor: torch.Tensor, where: str) -> str:
-            key = unused_key(where, targets)
-            targets[key] = tensor
-            return key
-
+        writer = Writer(partial(add_tensor, targets))
         try:
-            if json.dumps(Writer(store).payload(old, match.name)) != json.dumps(payload):
+            if json.dumps(writer.payload(old, item.name)) != json.dumps(payload):
                 return None
         except ArgumentError:
             return None
@@ -185,12 +165,12 @@ def _targets(match: Match, file: TensorFile) -> dict[str, torch.Tensor] | None:
     return targets
 
 
-def _match_sharing(steps: list[_Step], file: TensorFile) -> None:
+def _drop_misaliased_targets(items: list[LoadItem], file: TensorFile) -> None:
     """Rules out copying into tensors that share memory in another way than the file's do."""
     while True:
-        owners = {key: step for step in steps for key in step.targets or ()}
-        ours = places({k: t for step in steps for k, t in (step.targets or {}).items()})
-        theirs = file.places
+        owners = {key: item for item in items for key in item.targets or ()}
+        ours = aliasing({k: t for item in items for k, t in (item.targets or {}).items()})
+        theirs = file.aliasing
         differing = [k for k in (*ours, *theirs) if k in owners and ours.get(k) != theirs.get(k)]
         if not differing:
             return
@@ -198,41 +178,41 @@ def _match_sharing(steps: list[_Step], file: TensorFile) -> None:
             owners[key].targets = None
 
 
-def _build(match: Match, reader: Reader) -> torch.Tensor:
-    built = reader.payload(match.payload, match.name)
-    check_shape(match.name, built, match.old)
-    return built.requires_grad_(match.requires_grad)
+def _build(item: LoadItem, reader: Reader) -> torch.Tensor:
+    built = reader.payload(item.payload, item.name)
+    check_shape(item.name, built, item.old)
+    return built.requires_grad_(item.requires_grad)
 
 
 def _warn_of_new(names: list[str]) -> None:
     if names:
         warnings.warn(
-            f"sk.load makes new parameters for {listed(names)}, which the file has untied or "
+            f"sk.load makes new parameters for {format_names(names)}, which the file has untied or "
             "exposed. An optimizer that exists already lacks them, so create it after loading.",
             stacklevel=5,
         )
 
 
-def _place(step: _Step, undo: Transaction) -> None:
-    match, tensor = step.match, step.match.old
-    if step.built is not None:
-        if match.keeps_identity and match.is_parameter:
-            tensor = become(match.old, step.built, match.name, undo)
+def _assign(item: LoadItem, undo: Transaction) -> None:
+    tensor = item.old
+    if item.built is not None:
+        if item.keeps_identity and item.is_parameter:
+            tensor = swap_data(item.old, item.built, item.name, undo)
         else:
-            tensor = as_parameter(step.built) if match.is_parameter else step.built
-            apply_annotations(tensor, annotations_of(match.old))
-    for slot in match.slots:
+            tensor = as_parameter(item.built) if item.is_parameter else item.built
+            apply_annotations(tensor, annotations_of(item.old))
+    for slot in item.slots:
         if slot.get() is not tensor:
             slot.put(tensor, undo)
 
 
-def _set_requires_grad(match: Match, undo: Transaction) -> None:
-    if match.old.requires_grad != match.requires_grad and match.old.is_leaf:
-        match.old.requires_grad = match.requires_grad
-        undo.on_rollback(setattr, match.old, "requires_grad", not match.requires_grad)
+def _set_requires_grad(item: LoadItem, undo: Transaction) -> None:
+    if item.old.requires_grad != item.requires_grad and item.old.is_leaf:
+        item.old.requires_grad = item.requires_grad
+        undo.on_rollback(setattr, item.old, "requires_grad", not item.requires_grad)
 
 
-def _annotate(steps: list[_Step], slots: dict[str, Slot], undo: Transaction) -> None:
+def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) -> None:
     def find(owner: str, name: str) -> torch.Tensor:
         if name not in slots:
             raise ArgumentError(
@@ -241,10 +221,11 @@ def _annotate(steps: list[_Step], slots: dict[str, Slot], undo: Transaction) -> 
             )
         return slots[name].get()
 
-    # What a set of annotations made of one plain parameter, it makes of the next of that class.
+    # The same annotations give every plain parameter of one class the same class and fields.
+    # Reusing that result is what keeps the loading of thousands of parameters quick.
     results: dict[tuple[int, type], tuple[type, dict[str, Any]]] = {}
-    for step in steps:
-        name, param, found = step.match.name, step.match.slots[0].get(), step.annotations or {}
+    for item in items:
+        name, param, found = item.name, item.slots[0].get(), item.annotations or {}
         case = id(found), type(param)
         if case in results:
             cls, values = results[case]
@@ -252,10 +233,10 @@ def _annotate(steps: list[_Step], slots: dict[str, Slot], undo: Transaction) -> 
             set_class(param, cls)
             vars(param).update(values)
             vars(param).pop(UNSET, None)
-        elif step.may_link:
-            annotate_undoably(param, links.resolved(found, partial(find, name)), name, undo)
+        elif item.may_link:
+            restore_annotations(param, links.from_links(found, partial(find, name)), name, undo)
         else:
-            annotate_undoably(param, found, name, undo)
+            restore_annotations(param, found, name, undo)
             values = {key: value for fields in found.values() for key, value in fields.items()}
             parts = parts_of(type(param))
             # A field that the file lacks gets a default of its own on each parameter.
@@ -263,11 +244,11 @@ def _annotate(steps: list[_Step], slots: dict[str, Slot], undo: Transaction) -> 
                 results[case] = type(param), values
 
 
-def _copy(steps: Iterable[_Step], file: TensorFile, undo: Transaction | None) -> None:
-    for step in steps:
-        for key, target in (step.targets or {}).items():
+def _copy(items: list[LoadItem], file: TensorFile, undo: Transaction | None) -> None:
+    for item in items:
+        for key, target in (item.targets or {}).items():
             if undo is not None:
                 undo.on_rollback(target.copy_, target.detach().to("cpu", copy=True))
             target.copy_(file.peek(key))
-        if step.targets and "wrapper" in step.match.payload:
-            torch.autograd.graph.increment_version(step.match.old)
+        if item.targets and "wrapper" in item.payload:
+            torch.autograd.graph.increment_version(item.old)

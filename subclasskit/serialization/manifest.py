@@ -10,25 +10,26 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.utils import parametrize
 
-from .._core.module_tree import Slot, find_moved, named_modules, named_slots, unique_tensors
+from .. import _compat
+from .._core.fields import equal
+from .._core.module_tree import Slot, named_modules, named_slots, unique_tensors
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..models.preserve import preserve
 from ..models.select import require_module
-from ..models.summary import brief
+from ..models.summary import short_repr
 from ..parameters.annotations import Annotations, annotations_of, unannotated_class
 from ..wrappers import layers
 from . import files, links
-from .batching import annotate_undoably, collector_paused
+from .in_place import restore_annotations
 from .json_codec import DTYPE_NAMES, DTYPES
-from .sharing import raw_bytes, resolved
+from .safetensors_file import raw_bytes
 from .tensor_codec import Reader, Writer
 
-__all__ = ["Manifest", "manifest"]
 
-
-@collector_paused()
+@files.gc_paused()
 def manifest(model: nn.Module) -> Manifest:
     """Records the annotations and ties of the model's parameters, by name."""
     require_module(model, "sk.manifest")
@@ -39,7 +40,7 @@ def manifest(model: nn.Module) -> Manifest:
         if not entry.is_parameter:
             continue
         if found := annotations_of(entry.tensor):
-            annotations[entry.names[0]] = links.linked(found, names)
+            annotations[entry.names[0]] = links.to_links(found, names)
         if len(entry.names) > 1:
             ties.append(entry.names)
     return Manifest(annotations, ties)
@@ -62,7 +63,7 @@ class Manifest:
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Manifest):
             return NotImplemented
-        return self.ties == other.ties and links.same(self.annotations, other.annotations)
+        return self.ties == other.ties and equal(self.annotations, other.annotations, exact=True)
 
     def diff(self, model: nn.Module) -> list[str]:
         """One line for each annotation, field value or tie that the model has lost.
@@ -70,7 +71,7 @@ class Manifest:
         A line starts with the recorded name and a colon. What the model has gained is not listed.
         """
         require_module(model, "Manifest.diff")
-        current = _Current(model)
+        current = _Lookup(model)
         losses = [
             f"{name}: {loss}"
             for name, wanted in self._by_every_name()
@@ -90,20 +91,20 @@ class Manifest:
         now differ in shape, dtype or tensor class. As `sk.annotate` does, this calls `preserve`.
         """
         require_module(model, "Manifest.apply")
-        current = _Current(model)
+        current = _Lookup(model)
         with Transaction() as undo:
             for names in self.ties:
                 _tie([slot for slot in map(current.slot, names) if slot is not None], undo)
-            current = _Current(model)
+            current = _Lookup(model)
             for name, wanted in self._by_every_name():
                 lost = {}
                 for cls, fields in wanted.items():
                     if any(current.losses(name, cls, fields)):
-                        with contextlib.suppress(_Gone):
-                            lost.update(links.resolved({cls: fields}, current.require))
+                        with contextlib.suppress(_MissingTensor):
+                            lost.update(links.from_links({cls: fields}, current.require))
                 param = current.get(name)
                 if lost and param is not None:
-                    annotate_undoably(param, lost, name, undo)
+                    restore_annotations(param, lost, name, undo)
             if self.annotations:
                 preserve(model)
         return self.diff(model)
@@ -112,7 +113,7 @@ class Manifest:
         """Writes the manifest as JSON. An old file is replaced whole or not at all."""
         path = files.checked_path(path, "Manifest.save")
         writer = Writer(_inline)
-        # One line for each parameter, which reads and diffs well.
+        # Each parameter gets one line, which is easy to read and to diff.
         lines = [
             f"\n    {json.dumps(name)}: {json.dumps(writer.annotations(found, name))}"
             for name, found in self.annotations.items()
@@ -124,12 +125,12 @@ class Manifest:
             file.write(text.encode())
 
     @classmethod
-    @collector_paused()
+    @files.gc_paused()
     def load(cls, path: files.Path) -> Manifest:
         """Reads what `save` wrote. The classes that it names must be defined already."""
         path = files.checked_path(path, "Manifest.load")
         with files.opened(path) as file:
-            # The high bytes of the header's length, and the header's start.
+            # A safetensors file starts with the 8-byte length of its JSON header.
             if file.peek()[4:10] == b'\0\0\0\0{"':
                 raise ArgumentError(f"{path} is a safetensors file, not a manifest.\nUse sk.load.")
             header = files.parse_header(file.read(), "manifest", path)
@@ -148,12 +149,12 @@ class Manifest:
                 yield name, wanted
 
 
-class _Gone(Exception):
+class _MissingTensor(Exception):
     """A field refers to a tensor that the model no longer has."""
 
 
-class _Current:
-    """A model as it is now, by the names that it had."""
+class _Lookup:
+    """Finds the tensors of a model by the names that they had when the manifest was made."""
 
     def __init__(self, model: nn.Module) -> None:
         self._model = model
@@ -162,7 +163,7 @@ class _Current:
 
     def slot(self, name: str) -> Slot | None:
         if name not in self._slots:
-            self._slots[name] = find_moved(self._model, name)
+            self._slots[name] = _find_moved(self._model, name)
         return self._slots[name]
 
     def get(self, name: str) -> nn.Parameter | None:
@@ -173,7 +174,7 @@ class _Current:
     def require(self, name: str) -> torch.Tensor:
         slot = self.slot(name)
         if slot is None:
-            raise _Gone(name)
+            raise _MissingTensor(name)
         return slot.get()
 
     def losses(self, name: str, cls: type, fields: dict[str, Any]) -> Iterator[str]:
@@ -188,21 +189,46 @@ class _Current:
             yield f"lost {cls.__name__}"
             return
         try:
-            wanted = links.resolved({cls: fields}, self.require)
-        except _Gone as gone:
-            yield f"{cls.__name__} refers to {gone}, which the model no longer has"
+            wanted = links.from_links({cls: fields}, self.require)
+        except _MissingTensor as missing:
+            yield f"{cls.__name__} refers to {missing}, which the model no longer has"
             return
-        before = links.linked(wanted, self._names)[cls]
-        now = links.linked({cls: found[held]}, self._names)[cls]
+        before = links.to_links(wanted, self._names)[cls]
+        now = links.to_links({cls: found[held]}, self._names)[cls]
         for key, value in before.items():
             if key not in now:
                 yield f"lost {cls.__name__}.{key}"
-            elif not links.same(value, now[key]):
-                yield f"{cls.__name__}.{key} was {brief(value)} and is now {brief(now[key])}"
+            elif not equal(value, now[key], exact=True):
+                was, new = short_repr(value), short_repr(now[key])
+                yield f"{cls.__name__}.{key} was {was} and is now {new}"
+
+
+def _find_moved(model: nn.Module, name: str) -> Slot | None:
+    """The slot of the parameter that once had this name, after its module was wrapped or changed.
+
+    Attributes are followed, since `torch.compile`, peft and their like forward them.
+    """
+    *path, key = name.split(".")
+    module: object = model
+    for step in path:
+        module = getattr(module, step, None)
+    if not isinstance(module, nn.Module):
+        return None
+    if parametrize.is_parametrized(module, key):
+        options = [(module.get_submodule(f"parametrizations.{key}"), "original")]
+    else:
+        # Pruning keeps the parameter as `weight_orig`.
+        options, shown = [(module, key), (module, f"{key}_orig")], getattr(module, key, None)
+        options += [(m, key) for m in module.modules() if _parameter(m, key) is shown]
+    return next((Slot(m, k, True, True) for m, k in options if _parameter(m, k) is not None), None)
+
+
+def _parameter(module: nn.Module, key: str) -> torch.Tensor | None:
+    return _compat.tensor_table(module, True).get(key)
 
 
 def _tie(slots: list[Slot], undo: Transaction) -> None:
-    def look(tensor: torch.Tensor) -> object:
+    def metadata(tensor: torch.Tensor) -> object:
         shape = None if nn.parameter.is_lazy(tensor) else tensor.shape
         return shape, tensor.dtype, unannotated_class(tensor), layers(tensor)
 
@@ -210,14 +236,14 @@ def _tie(slots: list[Slot], undo: Transaction) -> None:
     # A loader that reads one name of a tie leaves the others on the meta device.
     kept = min(tensors, key=lambda tensor: tensor.is_meta, default=None)
     for slot, old in zip(slots, tensors, strict=True):
-        if kept is None or old is kept or look(old) != look(kept):
+        if kept is None or old is kept or metadata(old) != metadata(kept):
             continue
         if old.is_meta or old.device == kept.device:
             slot.put(kept, undo)
 
 
 def _inline(tensor: torch.Tensor, _where: str) -> dict[str, Any]:
-    dense = resolved(tensor).detach().cpu().contiguous()
+    dense = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
     data = base64.b64encode(bytes(raw_bytes(dense).tolist())).decode()
     return {"dtype": DTYPE_NAMES[dense.dtype], "shape": list(dense.shape), "data": data}
 

@@ -16,15 +16,15 @@ from typing import Any
 
 import torch
 
-from .._core.memory import span_nbytes
+from .._core.memory import MemoryIndex, byte_range, span_nbytes
 from ..errors import ArgumentError, SubclassError
 from . import files
 from .json_codec import DTYPE_NAMES, DTYPES
-from .sharing import overlapping, places, raw_bytes, resolved
 
 _HEADER_KEY = "subclasskit"
 CPU = torch.device("cpu")
 _LARGE = 1 << 16
+_Tensors = dict[str, torch.Tensor]
 
 
 def _safetensors() -> ModuleType:
@@ -40,7 +40,7 @@ def _safetensors() -> ModuleType:
 
 
 @functools.cache
-def _codes() -> dict[torch.dtype, str]:
+def _native_dtypes() -> dict[torch.dtype, str]:
     """The dtypes that safetensors stores as they are, with its names for them."""
     library, found = _safetensors(), {}
     for dtype, name in DTYPE_NAMES.items():
@@ -52,30 +52,57 @@ def _codes() -> dict[torch.dtype, str]:
     return found
 
 
-def unused_key(key: str, taken: Mapping[str, object]) -> str:
+def _unused_key(key: str, taken: Mapping[str, object]) -> str:
     while key in taken or key == "__metadata__":
         key += "'"
     return key
 
 
-def _join(group: list[str], stored: dict[str, torch.Tensor], keys: Mapping[str, object]) -> Any:
+def add_tensor(tensors: _Tensors, tensor: torch.Tensor, name: str) -> str:
+    """Adds `tensor` under `name`, or under a variant if that is taken, and returns the key."""
+    key = _unused_key(name, tensors)
+    tensors[key] = tensor
+    return key
+
+
+def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a tensor's range of memory, without a copy."""
+    start = int(tensor.storage_offset()) * tensor.itemsize
+    raw = torch.empty(0, dtype=torch.uint8, device=tensor.device)
+    return raw.set_(tensor.untyped_storage(), start, (span_nbytes(tensor),), (1,))
+
+
+def _start(tensor: torch.Tensor) -> int:
+    return found.start if (found := byte_range(tensor)) else 0
+
+
+def aliasing(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, int, tuple[int, ...]]]:
+    """For each tensor that overlaps others: their first key, its offset from that, its strides."""
+    found = {}
+    for group in MemoryIndex(tensors.items()).groups():
+        first = min(group)
+        for key in group:
+            found[key] = first, _start(tensors[key]) - _start(tensors[first]), tensors[key].stride()
+    return found
+
+
+def _store_as_views(group: list[str], stored: _Tensors, keys: Mapping[str, object]) -> Any:
     """Stores the memory of a group once, and returns its members as views of that."""
     members = {key: stored.pop(key) for key in group}
-    starts = {key: tensor.data_ptr() for key, tensor in members.items()}
+    starts = {key: _start(tensor) for key, tensor in members.items()}
     start = min(starts.values())
     start -= start % max(tensor.itemsize for tensor in members.values())
     size = max(starts[key] + span_nbytes(tensor) for key, tensor in members.items()) - start
     for base, tensor in members.items():
-        if tensor.nbytes == size and tensor.is_contiguous() and tensor.dtype in _codes():
+        if tensor.nbytes == size and tensor.is_contiguous() and tensor.dtype in _native_dtypes():
             stored[base] = members.pop(base)
             break
     else:
-        base = unused_key(f"{group[0]}.memory", keys)
+        base = _unused_key(f"{group[0]}.memory", keys)
         stored[base] = torch.zeros(size, dtype=torch.uint8, device="cpu")
         for key, tensor in members.items():
-            stored[base].narrow(0, starts[key] - start, span_nbytes(tensor)).copy_(
-                raw_bytes(tensor)
-            )
+            raw = raw_bytes(tensor)
+            stored[base].narrow(0, starts[key] - start, len(raw)).copy_(raw)
     return {
         key: {
             "of": base,
@@ -90,13 +117,17 @@ def _join(group: list[str], stored: dict[str, torch.Tensor], keys: Mapping[str, 
 
 def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
     library = _safetensors()
-    stored = {key: resolved(tensor) for key, tensor in tensors.items()}
+    stored = dict(tensors)
+    for key, tensor in tensors.items():
+        # The memory of a conjugate or negative view does not hold its values.
+        if tensor.is_conj() or tensor.is_neg():
+            stored[key] = tensor.detach().resolve_conj().resolve_neg()
     views, strides = {}, {}
-    for group in overlapping(stored):
-        views.update(_join(group, stored, tensors))
-    for key in [key for key, tensor in stored.items() if tensor.dtype not in _codes()]:
+    for group in MemoryIndex(stored.items()).groups():
+        views.update(_store_as_views(group, stored, tensors))
+    for key in [key for key, tensor in stored.items() if tensor.dtype not in _native_dtypes()]:
         stored[key] = stored[key].detach().contiguous()
-        views.update(_join([key], stored, tensors))
+        views.update(_store_as_views([key], stored, tensors))
 
     specs = {}
     for key, tensor in stored.items():
@@ -136,7 +167,7 @@ class TensorFile:
                     )
                 self.header = files.parse_header(text, "checkpoint", path)
                 self._stream, status = stream, os.fstat(stream.fileno())
-                self._mapped: dict[str, torch.Tensor] = {}
+                self._mapped: _Tensors = {}
                 self._starts: dict[str, int] = {}
                 # Another process may have saved between the two openings.
                 if os.path.samestat(status, os.stat(path)):
@@ -156,15 +187,15 @@ class TensorFile:
             self._bases: dict[str, dict[torch.device, torch.Tensor]] = {
                 view["of"]: {} for view in self._views.values()
             }
-            # Bytes that hold a group and are no tensor of the model count on neither side.
+            # A block only holds the bytes of a group, so the model has nothing to compare it with.
             blocks = set(self.header["blocks"])
             named = [key for key in self._bases if key not in blocks]
-            self.places = places({key: self.take(key, CPU) for key in [*named, *self._views]})
+            self.aliasing = aliasing({key: self.take(key, CPU) for key in [*named, *self._views]})
 
     def _map(self, file: Any, end: int) -> None:
         """Gives what `file.get_tensors()` would, at a fraction of its cost for each tensor."""
         memory = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_COPY)
-        dtypes = {code: dtype for dtype, code in _codes().items()}
+        dtypes = {code: dtype for dtype, code in _native_dtypes().items()}
         # The library has checked that the tensors fill the end of the file without a gap.
         for key in reversed(file.offset_keys()):
             entry = file.get_slice(key)

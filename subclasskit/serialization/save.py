@@ -4,29 +4,23 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
 from .. import _compat
-from .._core.module_tree import (
-    Entry,
-    Slot,
-    named_modules,
-    named_slots,
-    unique_tensors,
-    with_extra_state,
-)
+from .._core.module_tree import Entry, Modules, named_modules, named_slots, unique_tensors
 from ..errors import ArgumentError
 from ..models.select import require_module
 from ..parameters import annotations_of
-from . import exposed, files, links, safetensors_file
-from .batching import collector_paused
-from .tensor_codec import Writer, declared_extra_state
+from . import files, links, safetensors_file
+from .exposed import record_exposed
+from .tensor_codec import Writer, declared_extra_state, extra_state_modules
 
 
-@collector_paused()
+@files.gc_paused()
 def save(model: nn.Module, path: files.Path) -> None:
     """Writes the model's parameters, buffers and extra state to one safetensors file.
 
@@ -35,36 +29,32 @@ def save(model: nn.Module, path: files.Path) -> None:
     """
     require_module(model, "sk.save")
     path = files.checked_path(path, "sk.save")
-    slots, extra_state = _state(model)
+    modules = named_modules(model)
+    if any(_compat.customizes_state_dict(module) for _, module in modules):
+        _check_state_dict(model, modules)
+    slots = named_slots(modules)
     entries = unique_tensors(slots)
     names = {id(entry.tensor): entry.names[0] for entry in entries}
     tensors: dict[str, torch.Tensor] = {}
-
-    def store(tensor: torch.Tensor, where: str) -> str:
-        key = safetensors_file.unused_key(where, tensors)
-        tensors[key] = tensor
-        return key
-
-    writer, records = Writer(store), {}
+    writer, records = Writer(partial(safetensors_file.add_tensor, tensors)), {}
     for entry in entries:
-        if any(slots[name].persistent for name in entry.names):
-            records[entry.names[0]] = _record(entry, names, writer)
-            continue
-        # Only a meta model needs a non-persistent buffer, and loading says so if it is absent.
         stored = len(tensors)
         try:
             records[entry.names[0]] = _record(entry, names, writer)
         except ArgumentError:
+            if any(slot.persistent for slot in entry.slots):
+                raise
+            # Only a meta model needs a non-persistent buffer, and loading says so if it is absent.
             while len(tensors) > stored:
                 tensors.popitem()
 
     header = files.new_header("checkpoint")
     header["entries"] = records
-    header["exposed"] = exposed.recorded(model, tensors)
+    header["exposed"] = record_exposed(model, tensors)
     header["non_persistent"] = [name for name, slot in slots.items() if not slot.persistent]
     header["extra_state"] = {
         name: writer.value(module.get_extra_state(), name, declared_extra_state(module))
-        for name, module in extra_state.items()
+        for name, module in extra_state_modules(modules).items()
     }
     safetensors_file.write(path, tensors, header)
 
@@ -79,19 +69,15 @@ def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str,
     if tied:
         record["tied"] = tied
     if found := annotations_of(tensor):
-        record["annotations"] = writer.annotations(links.linked(found, names), name)
+        record["annotations"] = writer.annotations(links.to_links(found, names), name)
     return record
 
 
-def _state(model: nn.Module) -> tuple[dict[str, Slot], dict[str, nn.Module]]:
-    """The model's slots and modules with extra state, if these are all the state that it has."""
-    modules = named_modules(model)
-    if not any(_compat.customizes_state_dict(module) for _, module in modules):
-        return named_slots(modules), with_extra_state(modules)
-
+def _check_state_dict(model: nn.Module, modules: Modules) -> None:
+    """Raises if a hook adds state that is in no parameter, buffer or extra state."""
     # This also runs the hooks that bring the parameters up to date.
     state = model.state_dict(keep_vars=True)
-    slots, extra_state = named_slots(modules), with_extra_state(modules)
+    slots = named_slots(modules)
     held = {_memory(slot.get()) for slot in slots.values()}
     for key, value in state.items():
         # A hook that only renames, converts or slices what is in a slot loses nothing.
@@ -101,7 +87,6 @@ def _state(model: nn.Module) -> tuple[dict[str, Slot], dict[str, nn.Module]]:
             f"{key} cannot be stored: a hook adds it to the state_dict, and it is in no parameter "
             "or buffer.\nKeep it in a buffer or in get_extra_state, or use torch.save."
         )
-    return slots, extra_state
 
 
 def _memory(value: object) -> tuple[str, int]:

@@ -5,12 +5,14 @@ from __future__ import annotations
 import functools
 import typing
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _compat
 from .._core import registry
+from .._core.module_tree import Modules
 from .._core.protocols import ManagedTensor
 from ..errors import ArgumentError
 from ..parameters.annotations import Annotations, annotations_of, is_bookkeeping, unannotated_class
@@ -20,19 +22,27 @@ from . import json_codec
 from .files import expect
 
 
-class _Schema(NamedTuple):
-    declared: json_codec.Declared
-    names: set[str]
-    required: set[str]
-
-
 @functools.cache
-def _schema(cls: type) -> _Schema:
+def _declared(cls: type) -> json_codec.Declared:
     fields = getattr(cls, "_sk_fields", ())
     # A default names its class even where the type is a string that cannot be resolved.
     hints = [hint for f in fields for hint in (f.type, type(f.default), f.default_factory)]
-    required = {f.name for f in fields if f.init and not f.has_default}
-    return _Schema(json_codec.declared_by(*hints), {f.name for f in fields}, required)
+    return json_codec.declared_by(*hints)
+
+
+@functools.cache
+def _all_and_required(cls: Any) -> tuple[set[str], set[str]]:
+    fields = cls._sk_fields
+    return {f.name for f in fields}, {f.name for f in fields if f.init and not f.has_default}
+
+
+def extra_state_modules(modules: Modules) -> dict[str, nn.Module]:
+    """The modules that define `get_extra_state`, by the key that it has in a `state_dict`."""
+    return {
+        prefix + _compat.EXTRA_STATE_KEY: module
+        for prefix, module in modules
+        if type(module).get_extra_state is not nn.Module.get_extra_state
+    }
 
 
 def declared_extra_state(module: nn.Module) -> json_codec.Declared:
@@ -43,7 +53,7 @@ def declared_extra_state(module: nn.Module) -> json_codec.Declared:
         return {}
 
 
-def obstacle(tensor: torch.Tensor) -> str | None:
+def _why_unstorable(tensor: torch.Tensor) -> str | None:
     """Why a tensor that is not a wrapper cannot be stored, and the way out; None if it can."""
     kind = unannotated_class(tensor)
     if nn.parameter.is_lazy(tensor):
@@ -85,8 +95,7 @@ class Writer(json_codec.Encoder):
                 "form": {key: self.value(item, where, {}) for key, item in form.items()},
             }
             return {"wrapper": body}
-        cause = obstacle(tensor)
-        if cause:
+        if cause := _why_unstorable(tensor):
             raise ArgumentError(f"{where} cannot be stored: {cause}")
         return {"tensor": self._store(tensor, where)}
 
@@ -102,8 +111,7 @@ class Writer(json_codec.Encoder):
         return {"parameter": [node, tensor.requires_grad]}
 
     def _fields(self, cls: type, fields: Mapping[str, Any], where: str, depth: int) -> Any:
-        declared = _schema(cls).declared
-        return {k: self.value(v, f"{where}.{k}", declared, depth) for k, v in fields.items()}
+        return {k: self.value(v, f"{where}.{k}", _declared(cls), depth) for k, v in fields.items()}
 
 
 class Reader(json_codec.Decoder):
@@ -119,9 +127,7 @@ class Reader(json_codec.Decoder):
                 for key in filter(is_bookkeeping, given):
                     raise ValueError(f"{where} sets the reserved attribute {key!r}")
             else:
-                json_codec.check_fields(
-                    cls, given, _schema(cls).names, _schema(cls).required, where
-                )
+                json_codec.check_fields(cls, given, *_all_and_required(cls), where)
         return found
 
     def payload(self, node: Any, where: str, depth: int = 0) -> torch.Tensor:
@@ -140,15 +146,12 @@ class Reader(json_codec.Decoder):
         cls = _lookup(body["class"], "wrapper", where)
         form = {key: self.value(item, where, {}) for key, item in body["form"].items()}
         given = self._fields(cls, body["fields"], where, depth + 1)
-        json_codec.check_fields(cls, given, _schema(cls).names, _schema(cls).required, where)
+        json_codec.check_fields(cls, given, *_all_and_required(cls), where)
         return wrapper_from_state(WrapperState(cls, given, form))
 
     def _fields(self, cls: type, node: Any, where: str, depth: int) -> dict[str, Any]:
-        declared = _schema(cls).declared
-        return {
-            key: self.value(item, f"{where}.{key}", declared, depth)
-            for key, item in expect(node, dict, f"the fields of {where}").items()
-        }
+        fields = expect(node, dict, f"the fields of {where}")
+        return {k: self.value(v, f"{where}.{k}", _declared(cls), depth) for k, v in fields.items()}
 
 
 def _lookup(name: str, kind: registry.Kind, where: str) -> type:

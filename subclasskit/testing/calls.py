@@ -9,9 +9,11 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .outcomes import Skip, Wrong, describe
-from .subject import Subject, replica
-from .values import is_plain, leaves, metadata_difference
+from .._core.fields import equal
+from .._core.pytree import map_tensors, tensors_in
+from .outcomes import Skip, Wrong, format_error
+from .subject import Subject, clone_with_storage
+from .values import is_plain, metadata_difference, tree_leaves
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,52 +29,40 @@ class Call:
     defined: int | None = None
 
     def operands(self) -> list[torch.Tensor]:
-        found = leaves((self.args, self.kwargs))
-        return list({id(t): t for t in found if isinstance(t, torch.Tensor)}.values())
+        return list({id(t): t for t in tensors_in(self.args, self.kwargs)}.values())
 
     def on(self, operands: list[torch.Tensor]) -> Any:
         stand_ins = dict(zip(map(id, self.operands()), operands, strict=True))
-        args, kwargs = _substitute((self.args, self.kwargs), stand_ins)
+        args, kwargs = map_tensors(lambda t: stand_ins[id(t)], (self.args, self.kwargs))
         torch.default_generator.manual_seed(0)
         return self.function(*args, **kwargs)
-
-    def on_copies(self) -> Any:
-        return self.on([replica(t) for t in self.operands()])
-
-
-def _substitute(value: Any, stand_ins: dict[int, torch.Tensor]) -> Any:
-    if type(value) in (list, tuple):
-        return type(value)(_substitute(item, stand_ins) for item in value)
-    if type(value) is dict:
-        return {key: _substitute(item, stand_ins) for key, item in value.items()}
-    return stand_ins.get(id(value), value)
 
 
 class _Run:
     """One side of the comparison: the call made on these operands."""
 
     def __init__(self, call: Call, operands: list[torch.Tensor]) -> None:
-        targets = set(map(id, leaves(call.target)))
-        self.leaves, self.operands = {}, []
+        targets = set(map(id, tensors_in(call.target)))
+        self.inputs, self.operands = {}, []
         for index, (sample, operand) in enumerate(zip(call.operands(), operands, strict=True)):
             if sample.requires_grad:
-                self.leaves[index] = operand.requires_grad_()
+                self.inputs[index] = operand.requires_grad_()
                 # Autograd allows no write to a leaf.
                 operand = operand.clone() if id(sample) in targets else operand
             self.operands.append(operand)
         self.versions = [_compat.version_of(t) for t in self.operands]
-        self.results = list(leaves(call.on(self.operands)))
+        self.results = tree_leaves(call.on(self.operands))
 
     def gradients(self, cotangents: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
         found = torch.autograd.grad(
             [self.results[index] for index in cotangents],
-            list(self.leaves.values()),
+            list(self.inputs.values()),
             [cotangent.clone() for cotangent in cotangents.values()],
             allow_unused=True,
         )
         return {
             index: torch.zeros(leaf.shape, dtype=leaf.dtype) if grad is None else grad
-            for (index, leaf), grad in zip(self.leaves.items(), found, strict=True)
+            for (index, leaf), grad in zip(self.inputs.items(), found, strict=True)
         }
 
 
@@ -83,23 +73,27 @@ def compare_call(subject: Subject, call: Call, which: str = "all") -> None:
     """
     samples = call.operands()
     made = _wrap_operands(subject, samples, which)
-    plain = [plain_twin(subject, made[i], t) if i in made else t for i, t in enumerate(samples)]
+    plain = [
+        plain_equivalent(subject, made[i], t) if i in made else t for i, t in enumerate(samples)
+    ]
     try:
-        expected = _Run(call, [replica(t) for t in plain])
+        expected = _Run(call, [clone_with_storage(t) for t in plain])
     except Exception as error:
-        raise Skip(f"plain torch raises {describe(error)}") from error
-    actual = _Run(call, [made[i] if i in made else replica(t) for i, t in enumerate(plain)])
+        raise Skip(f"plain torch raises {format_error(error)}") from error
+    actual = _Run(
+        call, [made[i] if i in made else clone_with_storage(t) for i, t in enumerate(plain)]
+    )
     try:
         rounded = _compare_forward(subject, call, actual, expected, plain)
     except Wrong:
-        again = _Run(call, [replica(t) for t in plain])
+        again = _Run(call, [clone_with_storage(t) for t in plain])
         try:
             _compare_forward(subject, call, again, expected, plain)
         except Wrong:
             raise Skip("plain torch gives another result each time") from None
         raise
     # Backward may read the result of a write, and plain torch's was not rounded.
-    if expected.leaves and not rounded and call.defined != 0:
+    if expected.inputs and not rounded and call.defined != 0:
         _compare_backward(subject, actual, expected)
 
 
@@ -127,14 +121,11 @@ def _wrap_operands(
     return made
 
 
-def plain_twin(subject: Subject, made: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
+def plain_equivalent(subject: Subject, made: torch.Tensor, sample: torch.Tensor) -> torch.Tensor:
     """The value of `made` in its layout, on which `view`, `as_strided` and random fills depend."""
     value = subject.value(made)
-    same_layout = (made.stride(), made.storage_offset()) == (
-        sample.stride(),
-        sample.storage_offset(),
-    )
-    if same_layout and bool(((value == sample) | (value.isnan() & sample.isnan())).all()):
+    same_strides = made.stride() == sample.stride()
+    if same_strides and made.storage_offset() == sample.storage_offset() and equal(value, sample):
         return sample
     if any(step == 0 and size > 1 for step, size in zip(made.stride(), made.shape, strict=True)):
         return value
@@ -189,17 +180,15 @@ def _compare_backward(subject: Subject, actual: _Run, expected: _Run) -> None:
             if not actual.results[index].requires_grad:
                 raise Wrong(f"result {index} does not require grad, so no gradient would flow")
             dense = result.layout == torch.strided
-            cotangents[index] = (
-                torch.randn(result.shape).to(result.dtype) if dense else result.detach()
-            )
-            if dense and result.is_complex():
-                cotangents[index] = cotangents[index] * (0.6 + 0.8j)
+            cotangent = torch.randn(result.shape).to(result.dtype) if dense else result.detach()
+            is_complex = dense and result.is_complex()
+            cotangents[index] = cotangent * (0.6 + 0.8j) if is_complex else cotangent
     try:
         wanted = expected.gradients(cotangents)
     except Exception:
         # Plain torch has no gradient here, so the forward comparison is all that there is.
         return
     for index, grad in actual.gradients(cotangents).items():
-        leaf = expected.leaves[index]
+        leaf = expected.inputs[index]
         # A class may keep its gradient in its own encoding.
         subject.holds(f"the gradient of operand {index}", grad, wanted[index], leaf)

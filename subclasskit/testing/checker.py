@@ -1,7 +1,8 @@
-"""The two ways in: `check` for a report, and `check_suite` for pytest."""
+"""The entry points: `check` for a report, and `check_suite` for pytest."""
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from ..errors import ArgumentError
-from .reports import Report
+from .reports import Case, Report, Result
 
 
 def check(
@@ -50,13 +51,24 @@ def check(
         timeout: The seconds after which an isolated case counts as crashed.
         progress: Called with (done, total, name) after each case.
     """
-    # Imported here so that `import subclasskit` does not pay for the checks.
+    # These are imported here so that `import subclasskit` does not pay for the checks.
+    from . import isolation, selection
     from .checks.trial import Trial
-    from .session import Session
+    from .opinfo import Sweep, require_extra
 
     trial = Trial(make, dense, tolerance, compute_tolerance, dtype, shape, structured, backend)
-    session = Session(trial, checks, opinfo, max_samples, expected_failures, expected_raises)
-    return session.run(isolate=isolate, timeout=timeout, progress=progress)
+    chosen = selection.select(checks, opinfo)
+    sweeps = {name: Sweep(form, max_samples=max_samples) for name, form in selection.SWEEPS.items()}
+    may_fail = selection.checked_reasons("expected_failures", expected_failures)
+    may_raise = selection.checked_reasons("expected_raises", expected_raises)
+    if chosen.keys() & sweeps:
+        require_extra()
+    plan = functools.partial(selection.plan, trial, chosen, sweeps)
+    cases: dict[str, list[Case]] = {name: [] for name in chosen}
+    for outcome in isolation.run(plan, isolate=isolate, timeout=timeout, progress=progress):
+        cases[outcome.name.partition(".")[0]].append(selection.judge(outcome, may_fail, may_raise))
+    subject = getattr(make, "__qualname__", type(make).__name__).rpartition("<locals>.")[2]
+    return Report(subject, [Result(name, tuple(found)) for name, found in cases.items()])
 
 
 def check_suite(
@@ -68,7 +80,7 @@ def check_suite(
     """
     import pytest
 
-    from .session import select
+    from .selection import select
     from .subject import REFUSED
 
     try:

@@ -12,7 +12,7 @@ import torch
 
 from ..errors import ArgumentError, SubclassError
 from . import workers
-from .outcomes import Outcome, describe
+from .outcomes import Outcome, format_error
 
 Task = tuple[str, Callable[[], Outcome]]
 Plan = Callable[[], Sequence[Task]]
@@ -58,7 +58,7 @@ def _job(plan: Plan, start: int) -> Iterator[Any]:
     except SubclassError as error:
         yield error
     except Exception as error:
-        yield SubclassError(f"The checker could not list its cases: {describe(error)}")
+        yield SubclassError(f"The checker could not list its cases: {format_error(error)}")
     else:
         yield [name for name, _ in tasks]
         yield from (outcome for _, _, outcome in _here(lambda: tasks[start:]))

@@ -16,12 +16,14 @@ from typing import Any
 import torch
 
 from .._compat import opinfo
+from .._core.pytree import tensors_in
 from ..errors import ArgumentError, SubclassError
 from . import isolation
 from .calls import Call, compare_call
-from .outcomes import Outcome, Skip, attempt, describe, worst
-from .subject import Make, Subject
-from .values import leaves
+from .outcomes import Outcome, Skip, attempt, format_error
+from .reports import FAILING
+from .subject import Make, Subject, clone_with_storage
+from .values import tree_leaves
 
 VARIANTS = ("function", "inplace", "out")
 OPERANDS = ("all", "first", "last")
@@ -106,11 +108,11 @@ class Sweep:
         for index, sample in samples:
             if len(outcomes) - counts["skipped"] == self.max_samples:
                 break
-            shapes = [tuple(t.shape) for t in _tensors((sample.input, sample.args, sample.kwargs))]
+            shapes = [tuple(t.shape) for t in tensors_in(sample.input, sample.args, sample.kwargs)]
             run = functools.partial(self._sample, subject, entry, sample)
             outcomes.append(attempt(f"sample {index} on {shapes}", run))
             counts[outcomes[-1].status] += 1
-        found = worst(outcomes)
+        found = min(outcomes, key=lambda each: (*FAILING, "equal", "skipped").index(each.status))
         tally = ", ".join(f"{count} {status}" for status, count in counts.most_common())
         detail = tally if found.status == "equal" else f"{found.detail} ({found.name}; {tally})"
         return Outcome(name, found.status, detail)
@@ -130,7 +132,7 @@ class Sweep:
             and (dtype.is_floating_point or dtype.is_complex)
             and dtype in entry.supported_backward_dtypes("cpu")
         )
-        # Seeded by name, so that an entry gets the same samples alone as in a whole sweep.
+        # The seed is the name, so that an entry gets the same samples alone as in a whole sweep.
         seed = zlib.crc32(entry.full_name.encode())
         with _seeded(seed):
             # `sample_inputs` would walk the Python stack in search of a running test.
@@ -171,19 +173,15 @@ def _seeded(seed: int) -> Iterator[None]:
         numpy.random.set_state(numpy_state)
 
 
-def _tensors(value: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, torch.Tensor)]
-
-
 def _with_out(call: Call) -> Call:
     try:
-        result = call.on_copies()
+        result = call.on([clone_with_storage(t) for t in call.operands()])
     except Exception as error:
-        raise Skip(f"plain torch raises {describe(error)}") from error
-    parts = list(leaves(result))
+        raise Skip(f"plain torch raises {format_error(error)}") from error
+    parts = tree_leaves(result)
     if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided for t in parts):
         raise Skip("the result is not made of dense tensors")
-    # Unlike the result, so that a dropped write shows.
+    # These differ from the result, so that a dropped write shows.
     outs = [~t if t.dtype == torch.bool else torch.full_like(t, 7) for t in parts]
     out = outs[0] if isinstance(result, torch.Tensor) else tuple(outs)
     return dataclasses.replace(call, kwargs={**call.kwargs, "out": out}, target=out)

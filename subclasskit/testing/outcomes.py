@@ -5,11 +5,8 @@ from __future__ import annotations
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 
-from .reports import FAILING
-
-_SEVERITY = (*FAILING, "equal", "skipped")
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 
@@ -30,7 +27,7 @@ class Outcome:
     detail: str = ""
 
 
-def describe(error: BaseException, limit: int = 240) -> str:
+def format_error(error: BaseException, limit: int = 240) -> str:
     text = " ".join(_COLOUR.sub("", f"{type(error).__name__}: {error}").split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
@@ -46,9 +43,5 @@ def attempt(name: str, experiment: Callable[[], object]) -> Outcome:
     except Skip as error:
         return Outcome(name, "skipped", str(error))
     except Exception as error:
-        return Outcome(name, "raises", describe(error))
+        return Outcome(name, "raises", format_error(error))
     return Outcome(name, "equal")
-
-
-def worst(outcomes: Iterable[Outcome]) -> Outcome:
-    return min(outcomes, key=lambda outcome: _SEVERITY.index(outcome.status))

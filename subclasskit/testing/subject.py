@@ -11,7 +11,7 @@ import torch
 
 from ..errors import ArgumentError
 from . import values
-from .outcomes import Skip, Wrong, describe
+from .outcomes import Skip, Wrong, format_error
 
 Make = Callable[[torch.Tensor], torch.Tensor]
 
@@ -19,7 +19,7 @@ REFUSED = "make refused"
 _MAX_LAYERS = 32
 
 
-def replica(tensor: torch.Tensor) -> torch.Tensor:
+def clone_with_storage(tensor: torch.Tensor) -> torch.Tensor:
     """A copy of a plain tensor that keeps its strides, offset and the memory around it."""
     if tensor.layout != torch.strided or tensor.is_conj() or tensor.is_neg():
         return tensor.detach().clone()
@@ -58,9 +58,9 @@ class Subject:
         """`make` on a copy of `plain`. Raises `Skip` if `make` does not take such a tensor."""
         refused = f"{REFUSED} a {plain.dtype} tensor of shape {tuple(plain.shape)}"
         try:
-            made = self.make(replica(plain))
+            made = self.make(clone_with_storage(plain))
         except Exception as error:
-            raise Skip(f"{refused}: {describe(error)}") from error
+            raise Skip(f"{refused}: {format_error(error)}") from error
         if not isinstance(made, torch.Tensor) or type(made) is torch.Tensor:
             raise Skip(f"{refused}: it returned a {type(made).__name__}, not a tensor subclass")
         # A parameter requires grad from the start, and each case decides that for itself.
@@ -74,7 +74,7 @@ class Subject:
             for _ in range(_MAX_LAYERS):
                 if values.is_plain(tensor):
                     return tensor.detach().to_dense().resolve_conj().resolve_neg().clone()
-                tensor = values.peel(tensor)
+                tensor = values.unwrap_outermost(tensor)
         raise values.unreadable(tensor)
 
     def same(self, what: str, actual: Any, expected: Any, *, exact: bool = False) -> None:
@@ -83,7 +83,7 @@ class Subject:
         A result that is a subclass may have been encoded anew, so it gets `tolerance`, unless
         `exact` says that nothing was computed.
         """
-        got, wanted = list(values.leaves(actual)), list(values.leaves(expected))
+        got, wanted = values.tree_leaves(actual), values.tree_leaves(expected)
         if len(got) != len(wanted):
             raise Wrong(f"{what} has {len(got)} parts, expected {len(wanted)}")
         for index, (one, other) in enumerate(zip(got, wanted, strict=True)):

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import cmath
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from .. import _compat, wrappers
+from .. import _compat
+from .._core.pytree import inner_tensors, tree_leaves_with_path
 from ..errors import SubclassError
+from ..wrappers import layers, materialize
 
-# Wide enough for another order of summation, or for casting the fields and not their product.
+# These are wide enough for another order of summation, or for casting each field of a wrapper.
 _PRECISION = {8: 1e-9, 4: 1e-4, 2: 4e-3, 1: 0.25}
 _BFLOAT16_PRECISION = 3e-2
 
@@ -20,19 +21,12 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
-def inner_tensors(tensor: torch.Tensor) -> dict[str, torch.Tensor]:
-    """The tensors that a traceable subclass declares; none for any other."""
-    flatten = getattr(tensor, "__tensor_flatten__", None)
-    found = {name: getattr(tensor, name) for name in flatten()[0]} if flatten else {}
-    return {name: inner for name, inner in found.items() if isinstance(inner, torch.Tensor)}
-
-
-def peel(tensor: torch.Tensor) -> torch.Tensor:
+def unwrap_outermost(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` with at least its outermost subclass taken off."""
     if not _compat.overrides_dispatch(tensor):
         return _compat.as_plain_tensor(tensor)
-    if wrappers.layers(tensor):
-        return wrappers.materialize(tensor)
+    if layers(tensor):
+        return materialize(tensor)
     kind = type(tensor)
     for method in ("dequantize", "full_tensor", "to_dense"):
         if getattr(kind, method, None) is not getattr(torch.Tensor, method, None):
@@ -63,13 +57,8 @@ def unreadable(tensor: torch.Tensor) -> SubclassError:
     )
 
 
-def leaves(value: Any) -> Iterator[Any]:
-    """Everything in nested lists, tuples and dicts, in order."""
-    if isinstance(value, (list, tuple, dict)):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from leaves(item)
-    else:
-        yield value
+def tree_leaves(tree: Any) -> list[Any]:
+    return [leaf for _, leaf in tree_leaves_with_path(tree)]
 
 
 def precision(*dtypes: torch.dtype) -> float:

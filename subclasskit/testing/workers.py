@@ -22,7 +22,7 @@ import torch
 
 from .. import _compat
 from ..wrappers import Wrapper
-from .outcomes import describe
+from .outcomes import format_error
 
 Job = Callable[[], Iterable[Any]]
 
@@ -149,7 +149,7 @@ def _pickled(job: Job) -> bytes:
     try:
         Pickler(file).dump(job)
     except Exception as error:
-        raise Unavailable(f"`make` cannot be sent to one ({describe(error)})") from error
+        raise Unavailable(f"`make` cannot be sent to one ({format_error(error)})") from error
     return file.getvalue()
 
 
@@ -177,7 +177,7 @@ def serve_stdin(descriptor: int) -> NoReturn:
         try:
             loaded = pickle.loads(sys.stdin.buffer.read())
         except Exception as error:
-            return [Unavailable(f"`make` cannot be loaded in one ({describe(error)})")]
+            return [Unavailable(f"`make` cannot be loaded in one ({format_error(error)})")]
         return loaded()
 
     _serve(job, Connection(descriptor, readable=False))

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import subclasskit as sk
-from tests.models.stored import bits, header_of, state
+from tests.serialization.stored import bits, header_of, state
 
 FOLDER = Path(__file__).parent / "version1"
 

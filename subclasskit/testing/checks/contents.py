@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..outcomes import Skip, Wrong, describe
-from ..values import difference, inner_tensors, metadata_difference, precision
+from ..outcomes import Skip, Wrong, format_error
+from ..values import difference, metadata_difference, precision
 from .trial import Check, Trial
 
 value = Check("value")
@@ -76,7 +76,7 @@ def _agrees_after(trial: Trial, operation: Callable[[torch.Tensor], torch.Tensor
         result = operation(made)
     except Exception as error:
         # A missing operator is for other checks to report.
-        raise Skip(f"the operator raises {describe(error)}") from error
+        raise Skip(f"the operator raises {format_error(error)}") from error
     if problem := metadata_difference(result, operation(plain)):
         raise Wrong(f"the result {problem}")
     _agrees(trial, result)
@@ -97,10 +97,9 @@ def _flatten(trial: Trial) -> None:
     made: Any = trial.pair()[0]
     if not hasattr(made, "__tensor_flatten__"):
         raise Skip("the class has no __tensor_flatten__")
-    context = made.__tensor_flatten__()[1]
-    rebuilt = type(made).__tensor_unflatten__(
-        inner_tensors(made), context, made.shape, made.stride()
-    )
+    names, context = made.__tensor_flatten__()
+    inner = {name: getattr(made, name) for name in names}
+    rebuilt = type(made).__tensor_unflatten__(inner, context, made.shape, made.stride())
     trial.same_tensor("the unflattened tensor", rebuilt, made)
 
 

@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ..._core.pytree import inner_tensors, leaf_tensors
 from ..outcomes import Skip, Wrong
-from ..values import inner_tensors, is_plain
+from ..values import is_plain
 from ..workers import is_local
-from .trial import Case, Check, Layer, Trial, apply
+from .trial import Check, Experiment, Layer, Trial, apply
 
 copying = Check("copying")
 saving = Check("saving")
@@ -71,7 +72,7 @@ def _saved(tensor: torch.Tensor, weights_only: bool = False) -> torch.Tensor:
         return torch.load(file, weights_only=weights_only)
 
 
-def _by_operator(run: Callable[..., None], operator: Callable[..., torch.Tensor]) -> Case:
+def _by_operator(run: Callable[..., None], operator: Callable[..., torch.Tensor]) -> Experiment:
     def case(trial: Trial) -> None:
         if isinstance(trial.pair()[0], torch.nn.Parameter):
             raise Skip("what an operator makes of a parameter need not keep its class")
@@ -175,5 +176,5 @@ def _share_memory(trial: Trial) -> None:
     made, plain = trial.pair()
     weight = trial.layer(made).share_memory().weight
     trial.same("the shared parameter", weight, plain, exact=True)
-    if not all(part.is_shared() for part in _nested(weight) if not inner_tensors(part)):
+    if not all(part.is_shared() for part in leaf_tensors(weight)):
         raise Wrong("share_memory() left the data in private memory")

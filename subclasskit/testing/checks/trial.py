@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import nn
 
 from ...errors import ArgumentError
-from ..calls import Call, compare_call, plain_twin
+from ..calls import Call, compare_call, plain_equivalent
 from ..outcomes import Outcome, Wrong, attempt
 from ..reports import FAILING
-from ..subject import Subject, replica
+from ..subject import Subject, clone_with_storage
 
 _SIMPLE = (bool, int, str, bytes, torch.dtype, type(None))
 
@@ -51,7 +51,7 @@ class Trial(Subject):
         """A new tensor of the subclass, and the plain one that it stands for."""
         sample = self.random()
         made = self.wrap(sample)
-        return made, plain_twin(self, made, sample)
+        return made, plain_equivalent(self, made, sample)
 
     def compare(self, function: Callable[..., Any], count: int = 1, *, grad: bool = False) -> None:
         """Compares `function` on `count` tensors of the subclass with the same on plain ones."""
@@ -83,7 +83,7 @@ class Trial(Subject):
                     raise Wrong(f"{what} has {name}={got!r}, expected {wanted!r}")
 
     def wrap(self, plain: torch.Tensor) -> torch.Tensor:
-        return replica(plain) if self.make is _unwrapped else super().wrap(plain)
+        return clone_with_storage(plain) if self.make is _unwrapped else super().wrap(plain)
 
     def control(self) -> Trial:
         """The same trial with plain tensors in place of the subclass."""
@@ -108,15 +108,15 @@ class Layer(nn.Module):
         return apply(self.weight, batch)
 
 
-Case = Callable[[Trial], object]
+Experiment = Callable[[Trial], object]
 
 
 class Check:
     def __init__(self, name: str) -> None:
         self.name = name
-        self.cases: dict[str, Case] = {}
+        self.cases: dict[str, Experiment] = {}
 
-    def case(self, function: Case) -> Case:
+    def case(self, function: Experiment) -> Experiment:
         self.cases[function.__name__.removeprefix("_")] = function
         return function
 
@@ -126,7 +126,7 @@ class Check:
             self.cases[name] = lambda trial, row=row: run(trial, row)  # type: ignore[misc]
 
 
-def run_case(name: str, case: Case, trial: Trial) -> Outcome:
+def run_case(name: str, case: Experiment, trial: Trial) -> Outcome:
     outcome = _seeded(name, case, trial)
     if outcome.status in FAILING:
         # The shape or dtype may not suit the case, or the compiler may not work on this machine.
@@ -136,6 +136,6 @@ def run_case(name: str, case: Case, trial: Trial) -> Outcome:
     return outcome
 
 
-def _seeded(name: str, case: Case, trial: Trial) -> Outcome:
+def _seeded(name: str, case: Experiment, trial: Trial) -> Outcome:
     torch.default_generator.manual_seed(1)
     return attempt(name, lambda: case(trial))

@@ -9,8 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import subclasskit as sk
-from tests.models.stored import NoDecay
 from tests.samples import Int8
+from tests.serialization.stored import NoDecay
 
 IDS = torch.tensor([[464, 1266, 835, 284, 2193, 257, 3303, 318]])
 
@@ -69,7 +69,7 @@ def test_int8_loads_into_a_meta_model_without_dense_weights(tmp_path):
     stored_bytes = (tmp_path / "model.safetensors").stat().st_size
     assert stored_bytes < 0.26 * dense_bytes
 
-    command = [sys.executable, "-m", "tests.models.test_distilgpt2", tmp_path]
+    command = [sys.executable, "-m", "tests.serialization.test_distilgpt2", tmp_path]
     run = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     result, expected = torch.load(tmp_path / "result.pt"), observed(model)

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize, prune
 
 import subclasskit as sk
-from tests.models.stored import Holds, Net, NoDecay, Sharded, refused
 from tests.samples import Int8
+from tests.serialization.stored import Holds, Net, NoDecay, Sharded, refused
 
 
 @pytest.fixture

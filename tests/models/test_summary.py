@@ -7,8 +7,8 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 import subclasskit as sk
-from tests.models.stored import Holds, Net, NoDecay, Sharded, holding
 from tests.samples import Int8, Tagged
+from tests.serialization.stored import Holds, Net, NoDecay, Sharded, holding
 
 TABLE = """\
 name              shape    dtype    layers         annotations           ties          stored    dense

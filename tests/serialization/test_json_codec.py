@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import subclasskit as sk
-from tests.models.stored import Access, Holds, Kind, Plan, Planned, Range, bits, holding
 from tests.samples import Int8
+from tests.serialization.stored import Access, Holds, Kind, Plan, Planned, Range, bits, holding
 
 
 @pytest.fixture(params=["checkpoint", "manifest"])

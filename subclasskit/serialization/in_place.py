@@ -1,4 +1,4 @@
-"""Giving a parameter other data, of any class, while it stays the same object."""
+"""Giving a parameter other annotations or data while it stays the same object."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from .. import _compat
 from .._core.transaction import Transaction
 from ..errors import ArgumentError, SubclassError
 from ..parameters.annotations import (
+    Annotations,
     annotations_of,
     apply_annotations,
     set_class,
@@ -19,6 +20,16 @@ from ..parameters.annotations import (
 )
 from ..wrappers import is_wrapper, wrapper_state
 from ..wrappers.autograd import ENCODING_HOOK
+
+
+def restore_annotations(
+    param: torch.Tensor, found: Annotations, name: str, undo: Transaction
+) -> None:
+    undo.save_python_state(param)
+    try:
+        apply_annotations(param, found)
+    except SubclassError as error:
+        raise ArgumentError(f"{name} cannot take its annotations back. {error}") from error
 
 
 def as_parameter(new: torch.Tensor) -> torch.Tensor:
@@ -30,7 +41,7 @@ def as_parameter(new: torch.Tensor) -> torch.Tensor:
     return new
 
 
-def become(old: torch.Tensor, new: torch.Tensor, name: str, undo: Transaction) -> torch.Tensor:
+def swap_data(old: torch.Tensor, new: torch.Tensor, name: str, undo: Transaction) -> torch.Tensor:
     """Gives `old` the data and tensor class of `new`. Its annotations, attributes and hooks stay.
 
     Returns `old`, or `new` where `old` is on the meta device and something else holds it.
@@ -74,7 +85,7 @@ def _swap(old: torch.Tensor, new: torch.Tensor, undo: Transaction) -> None:
     vars(old).clear()
     vars(old).update(vars(new))
 
-    # The user's hooks stay, in the dict that their handles know; the wrapper's own is exchanged.
+    # The user's hooks stay in the dict that their handles refer to. The wrapper's is replaced.
     fresh = _compat.hooks_of(new)[0]
     if on_gradient is None:
         on_gradient = fresh

@@ -13,8 +13,18 @@ from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import subclasskit as sk
-from tests.models.stored import IDS, Holds, Net, NoDecay, Sharded, bits, header_of, holding, state
 from tests.samples import Flipped, Int8, LowRank, Tagged
+from tests.serialization.stored import (
+    IDS,
+    Holds,
+    Net,
+    NoDecay,
+    Sharded,
+    bits,
+    header_of,
+    holding,
+    state,
+)
 
 DEVICES = pytest.mark.parametrize("device", ["cpu", "meta"])
 
@@ -59,7 +69,7 @@ def test_round_trip_in_a_new_process(path):
     sk.save(dressed(), path)
     script = """
 import sys, torch, subclasskit as sk
-from tests.models.test_checkpoints import dressed, on, state
+from tests.serialization.test_checkpoints import dressed, on, state
 loaded = [sk.load(on(device), sys.argv[1]) for device in ("cpu", "meta")]
 torch.manual_seed(7)
 print([state(model) for model in loaded] == [state(dressed())] * 2)

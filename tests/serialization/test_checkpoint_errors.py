@@ -14,9 +14,19 @@ from torch.testing._internal.two_tensor import TwoTensor
 
 import subclasskit as sk
 from subclasskit.serialization.safetensors_file import TensorFile
-from tests.models.stored import IDS, Holds, Net, Sharded, edited, header_of, holding, refused, state
-from tests.models.test_checkpoints import Stateful, dressed, exposed, on
 from tests.samples import Int8, Tagged
+from tests.serialization.stored import (
+    IDS,
+    Holds,
+    Net,
+    Sharded,
+    edited,
+    header_of,
+    holding,
+    refused,
+    state,
+)
+from tests.serialization.test_checkpoints import Stateful, dressed, exposed, on
 
 
 @pytest.fixture

@@ -12,15 +12,8 @@ from torch import nn
 from .. import _compat
 from .._compat import callers
 from .._core import registry
-from ..parameters.annotations import (
-    HOST_KEYS,
-    STRIPPED,
-    UNSET,
-    Annotations,
-    annotations_of,
-    apply_annotations,
-    set_class,
-)
+from ..parameters import annotations_of, apply_annotations
+from ..parameters.annotations import HOST_KEYS, STRIPPED, UNSET, Annotations, set_class
 from ..parameters.class_cache import class_for, parts_of
 from .select import ModuleT, require_module
 
@@ -155,14 +148,10 @@ class _Loan:
     def begin(cls, lent: torch.Tensor, held: Annotations) -> _Loan:
         loan = cls.by_tensor.get(id(lent)) or cls(lent)
         wanted = _with_own_values(lent, held)
-        changed = [
-            name
-            for values in wanted.values()
-            for name, value in values.items()
-            if name not in vars(lent) or vars(lent)[name] is not value
-        ]
+        before = dict(vars(lent))
         apply_annotations(lent, wanted)
-        loan.touched.update(changed)
+        for values in wanted.values():
+            loan.touched.update(k for k in values if k not in before or before[k] is not values[k])
         loan.borrowers += 1
         cls.by_tensor[id(lent)] = loan
         return loan
@@ -174,9 +163,8 @@ class _Loan:
         del self.by_tensor[id(self.lent)]
         # The call may have materialized a lazy parameter.
         host, before = parts_of(type(self.lent)).host, parts_of(self.cls)
-        set_class(
-            self.lent, self.cls if host is before.host else class_for(host, before.annotations)
-        )
+        cls = self.cls if host is before.host else class_for(host, before.annotations)
+        set_class(self.lent, cls)
         for key in self.touched:
             if key in self.state:
                 vars(self.lent)[key] = self.state[key]

@@ -148,8 +148,7 @@ class Encoder:
             # Only a combination of flags has no name of its own.
             return {"enum": [name, value.name if value.name in kind.__members__ else value.value]}
         names = _field_names(kind)
-        strays = getattr(value, "__dict__", {}).keys() - names
-        if strays:
+        if strays := getattr(value, "__dict__", {}).keys() - names:
             raise ArgumentError(
                 f"{where} cannot be stored: its attribute `{min(strays)}` is not a field.\n"
                 f"Declare it in {name}, with field(init=False) if it is computed."

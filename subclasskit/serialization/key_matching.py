@@ -50,11 +50,9 @@ def match_keys(
     stored = {name for names in groups for name in names}
     extra = files.expect(file.header["extra_state"], dict, '"extra_state"')
     needed = [name for name, slot in slots.items() if slot.persistent or slot.get().is_meta]
-    _check_keys(
-        missing=[n for n in needed if n not in stored] + [n for n in stateful if n not in extra],
-        unexpected=sorted(stored - slots.keys() - optional)
-        + [n for n in extra if n not in stateful],
-    )
+    missing = [n for n in needed if n not in stored] + [n for n in stateful if n not in extra]
+    unexpected = sorted(stored - slots.keys() - optional) + [n for n in extra if n not in stateful]
+    _check_keys(missing, unexpected)
 
     items, claimed = [], set()
     owners: dict[tuple[int, str], str] = {}

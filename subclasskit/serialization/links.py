@@ -1,4 +1,4 @@
-"""Copies of annotations in which a field refers to the model's own tensors by name."""
+"""Recording and restoring annotations, whose fields refer to the model's own tensors by name."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 from .._core.pytree import children, with_children
-from ..parameters.annotations import Annotations
+from .._core.transaction import Transaction
+from ..errors import ArgumentError, SubclassError
+from ..parameters.annotations import Annotations, apply_annotations
 
 # How many levels of wrappers and containers a file may hold.
 MAX_DEPTH = 32
 
 _CONSTANTS = {type(None), bool, int, float, str}
-_MUTABLE = (list, dict, OrderedDict)
+_CONTAINERS = (list, tuple, dict, OrderedDict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +38,14 @@ def from_links(found: Annotations, find: Callable[[str], torch.Tensor]) -> Annot
     return _map(found, lambda leaf: find(leaf.name) if type(leaf) is Link else leaf)
 
 
+def restore(param: torch.Tensor, found: Annotations, name: str, undo: Transaction) -> None:
+    undo.save_python_state(param)
+    try:
+        apply_annotations(param, found)
+    except SubclassError as error:
+        raise ArgumentError(f"{name} cannot take its annotations back. {error}") from error
+
+
 def is_record(cls: type) -> bool:
     """Whether `cls` is a dataclass or a named tuple."""
     return dataclasses.is_dataclass(cls) or (issubclass(cls, tuple) and hasattr(cls, "_fields"))
@@ -50,16 +60,16 @@ def _map(found: Annotations, fn: Callable[[Any], Any]) -> Annotations:
 
 
 def _copy(value: Any, fn: Callable[[Any], Any], above: tuple[int, ...]) -> Any:
-    """Unlike `tree_map`, this enters only what a file can hold, and keeps an unchanged record."""
+    """Unlike `tree_map`, this enters only what a file can hold, and shares unchanged dataclasses."""
     kind = type(value)
     if kind in _CONSTANTS or id(value) in above or len(above) > MAX_DEPTH:
         return value
     above += (id(value),)
     if kind is set:
         return {_copy(item, fn, above) for item in value}
-    is_container = kind is tuple or kind in _MUTABLE or (is_record(kind) and kind is not Link)
+    is_container = kind in _CONTAINERS or (is_record(kind) and kind is not Link)
     if not is_container or (old := children(value)) is None:
         return fn(value)
     new = {key: _copy(child, fn, above) for key, child in old.items()}
-    changed = any(new[key] is not old[key] for key in old)
-    return with_children(value, new) if changed or kind in _MUTABLE else value
+    unchanged = dataclasses.is_dataclass(kind) and all(new[key] is old[key] for key in old)
+    return value if unchanged else with_children(value, new)

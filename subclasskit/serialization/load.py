@@ -18,21 +18,15 @@ from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..models.preserve import preserve
 from ..models.select import require_module
-from ..parameters.annotations import (
-    UNSET,
-    Annotations,
-    annotations_of,
-    apply_annotations,
-    set_class,
-    unannotated_class,
-)
+from ..parameters import annotations_of, apply_annotations
+from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_class
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
 from . import files, links
 from .exposed import restore_exposed
-from .in_place import as_parameter, restore_annotations, swap_data
 from .key_matching import LoadItem, check_shape, format_names, match_keys
 from .safetensors_file import CPU, TensorFile, add_tensor, aliasing
+from .swap_parameter import as_parameter, swap_data
 from .tensor_codec import Reader, Writer, declared_extra_state, extra_state_modules
 
 
@@ -47,14 +41,11 @@ def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cp
     require_module(model, "sk.load")
     path = files.checked_path(path, "sk.load")
     device = _real_device(device)
-    with contextlib.ExitStack() as stack:
-        # Tensors made in inference mode could never be trained.
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.no_grad())
-        if torch.get_default_device().type != "cpu":
-            stack.enter_context(torch.device("cpu"))
-        file = TensorFile(path, stack.enter_context(files.opened(path)))
-        _restore(model, file, path, device)
+    # A device context slows every call of torch, so it is entered only where it changes something.
+    on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else CPU
+    # Tensors made in inference mode could never be trained.
+    with torch.inference_mode(False), torch.no_grad(), on_cpu, files.opened(path) as stream:
+        _restore(model, TensorFile(path, stream), path, device)
     return model
 
 
@@ -87,7 +78,13 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
                 for name, module in stateful.items()
             ]
         untied = [item for item in items if not item.keeps_identity and not item.old.is_meta]
-        _warn_of_new(created + [item.name for item in untied if item.requires_grad])
+        if new := created + [item.name for item in untied if item.requires_grad]:
+            warnings.warn(
+                f"sk.load makes new parameters for {format_names(new)}, which the file has untied "
+                "or exposed. An optimizer that exists already lacks them, so create it after "
+                "loading.",
+                stacklevel=4,
+            )
 
         for item in items:
             if item.built is None:
@@ -184,15 +181,6 @@ def _build(item: LoadItem, reader: Reader) -> torch.Tensor:
     return built.requires_grad_(item.requires_grad)
 
 
-def _warn_of_new(names: list[str]) -> None:
-    if names:
-        warnings.warn(
-            f"sk.load makes new parameters for {format_names(names)}, which the file has untied or "
-            "exposed. An optimizer that exists already lacks them, so create it after loading.",
-            stacklevel=5,
-        )
-
-
 def _assign(item: LoadItem, undo: Transaction) -> None:
     tensor = item.old
     if item.built is not None:
@@ -234,9 +222,9 @@ def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) 
             vars(param).update(values)
             vars(param).pop(UNSET, None)
         elif item.may_link:
-            restore_annotations(param, links.from_links(found, partial(find, name)), name, undo)
+            links.restore(param, links.from_links(found, partial(find, name)), name, undo)
         else:
-            restore_annotations(param, found, name, undo)
+            links.restore(param, found, name, undo)
             values = {key: value for fields in found.values() for key, value in fields.items()}
             parts = parts_of(type(param))
             # A field that the file lacks gets a default of its own on each parameter.

@@ -23,7 +23,6 @@ from ..models.summary import short_repr
 from ..parameters.annotations import Annotations, annotations_of, unannotated_class
 from ..wrappers import layers
 from . import files, links
-from .in_place import restore_annotations
 from .json_codec import DTYPE_NAMES, DTYPES
 from .safetensors_file import raw_bytes
 from .tensor_codec import Reader, Writer
@@ -104,7 +103,7 @@ class Manifest:
                             lost.update(links.from_links({cls: fields}, current.require))
                 param = current.get(name)
                 if lost and param is not None:
-                    restore_annotations(param, lost, name, undo)
+                    links.restore(param, lost, name, undo)
             if self.annotations:
                 preserve(model)
         return self.diff(model)

@@ -52,15 +52,10 @@ def _native_dtypes() -> dict[torch.dtype, str]:
     return found
 
 
-def _unused_key(key: str, taken: Mapping[str, object]) -> str:
-    while key in taken or key == "__metadata__":
+def add_tensor(tensors: _Tensors, tensor: torch.Tensor, key: str) -> str:
+    """Adds `tensor` under `key`, or under a variant if that is taken, and returns which."""
+    while key in tensors or key == "__metadata__":
         key += "'"
-    return key
-
-
-def add_tensor(tensors: _Tensors, tensor: torch.Tensor, name: str) -> str:
-    """Adds `tensor` under `name`, or under a variant if that is taken, and returns the key."""
-    key = _unused_key(name, tensors)
     tensors[key] = tensor
     return key
 
@@ -86,7 +81,7 @@ def aliasing(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, int, t
     return found
 
 
-def _store_as_views(group: list[str], stored: _Tensors, keys: Mapping[str, object]) -> Any:
+def _store_as_views(group: list[str], stored: _Tensors, taken: _Tensors) -> Any:
     """Stores the memory of a group once, and returns its members as views of that."""
     members = {key: stored.pop(key) for key in group}
     starts = {key: _start(tensor) for key, tensor in members.items()}
@@ -98,11 +93,11 @@ def _store_as_views(group: list[str], stored: _Tensors, keys: Mapping[str, objec
             stored[base] = members.pop(base)
             break
     else:
-        base = _unused_key(f"{group[0]}.memory", keys)
-        stored[base] = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        block = torch.zeros(size, dtype=torch.uint8, device="cpu")
+        base = add_tensor(taken, block, f"{group[0]}.memory")
+        stored[base] = block
         for key, tensor in members.items():
-            raw = raw_bytes(tensor)
-            stored[base].narrow(0, starts[key] - start, len(raw)).copy_(raw)
+            block.narrow(0, starts[key] - start, span_nbytes(tensor)).copy_(raw_bytes(tensor))
     return {
         key: {
             "of": base,
@@ -117,17 +112,17 @@ def _store_as_views(group: list[str], stored: _Tensors, keys: Mapping[str, objec
 
 def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
     library = _safetensors()
-    stored = dict(tensors)
+    stored, taken = dict(tensors), dict(tensors)
     for key, tensor in tensors.items():
         # The memory of a conjugate or negative view does not hold its values.
         if tensor.is_conj() or tensor.is_neg():
             stored[key] = tensor.detach().resolve_conj().resolve_neg()
     views, strides = {}, {}
     for group in MemoryIndex(stored.items()).groups():
-        views.update(_store_as_views(group, stored, tensors))
+        views.update(_store_as_views(group, stored, taken))
     for key in [key for key, tensor in stored.items() if tensor.dtype not in _native_dtypes()]:
         stored[key] = stored[key].detach().contiguous()
-        views.update(_store_as_views([key], stored, tensors))
+        views.update(_store_as_views([key], stored, taken))
 
     specs = {}
     for key, tensor in stored.items():

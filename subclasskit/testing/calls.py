@@ -11,7 +11,7 @@ import torch
 from .. import _compat
 from .._core.fields import equal
 from .._core.pytree import map_tensors, tensors_in
-from .outcomes import Skip, Wrong, format_error
+from .outcomes import Skip, Wrong, skip_on_error
 from .subject import Subject, clone_with_storage
 from .values import is_plain, metadata_difference, tree_leaves
 
@@ -76,10 +76,8 @@ def compare_call(subject: Subject, call: Call, which: str = "all") -> None:
     plain = [
         plain_equivalent(subject, made[i], t) if i in made else t for i, t in enumerate(samples)
     ]
-    try:
+    with skip_on_error("plain torch raises"):
         expected = _Run(call, [clone_with_storage(t) for t in plain])
-    except Exception as error:
-        raise Skip(f"plain torch raises {format_error(error)}") from error
     actual = _Run(
         call, [made[i] if i in made else clone_with_storage(t) for i, t in enumerate(plain)]
     )

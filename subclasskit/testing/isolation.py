@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ from .outcomes import Outcome, format_error
 
 Task = tuple[str, Callable[[], Outcome]]
 Plan = Callable[[], Sequence[Task]]
-Steps = Generator[tuple[int, int, Outcome], None, None]
 Progress = Callable[[int, int, str], object]
 
 _MAX_SECONDS = 1_000_000
@@ -32,23 +31,31 @@ def run(
         )
     if progress is not None and not callable(progress):
         raise ArgumentError(f"`progress` must be a function (done, total, name), not {progress!r}.")
-    return _reported(_in_workers(plan, timeout) if isolate else _here(plan), progress)
+    return _outcomes(plan, isolate, timeout, (lambda *_: None) if progress is None else progress)
 
 
-def _reported(steps: Steps, progress: Progress | None) -> Iterator[Outcome]:
-    with contextlib.closing(steps):
-        for done, total, outcome in steps:
-            if progress is not None:
-                progress(done, total, outcome.name)
-            yield outcome
-
-
-def _here(plan: Plan) -> Steps:
+def _outcomes(plan: Plan, isolate: bool, timeout: float, progress: Progress) -> Iterator[Outcome]:
+    if isolate:
+        try:
+            yield from _in_workers(plan, timeout, progress)
+            return
+        except workers.Unavailable as reason:
+            warnings.warn(
+                f"The checks run without a worker process, so a crash will end this one: {reason}. "
+                "Define the subclass in a module that can be imported and install cloudpickle, "
+                "or pass isolate=False.",
+                stacklevel=2,
+            )
     tasks = plan()
     for done, (_, task) in enumerate(tasks, 1):
-        with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
-            outcome = task()
-        yield done, len(tasks), outcome
+        outcome = _run_task(task)
+        progress(done, len(tasks), outcome.name)
+        yield outcome
+
+
+def _run_task(task: Callable[[], Outcome]) -> Outcome:
+    with torch.random.fork_rng(devices=[]), torch.inference_mode(False), torch.enable_grad():
+        return task()
 
 
 def _job(plan: Plan, start: int) -> Iterator[Any]:
@@ -61,23 +68,10 @@ def _job(plan: Plan, start: int) -> Iterator[Any]:
         yield SubclassError(f"The checker could not list its cases: {format_error(error)}")
     else:
         yield [name for name, _ in tasks]
-        yield from (outcome for _, _, outcome in _here(lambda: tasks[start:]))
+        yield from (_run_task(task) for _, task in tasks[start:])
 
 
-def _in_workers(plan: Plan, timeout: float) -> Steps:
-    try:
-        yield from _restarting(plan, timeout)
-    except workers.Unavailable as reason:
-        warnings.warn(
-            f"The checks run without a worker process, so a crash will end this one: {reason}. "
-            "Define the subclass in a module that can be imported and install cloudpickle, "
-            "or pass isolate=False.",
-            stacklevel=2,
-        )
-        yield from _here(plan)
-
-
-def _restarting(plan: Plan, timeout: float) -> Steps:
+def _in_workers(plan: Plan, timeout: float, progress: Progress) -> Iterator[Outcome]:
     done, total, fork = 0, 1, workers.can_fork()
     while done < total:
         job = functools.partial(_job, plan, done)
@@ -91,12 +85,12 @@ def _restarting(plan: Plan, timeout: float) -> Steps:
                 ) from None
             if isinstance(names, SubclassError):
                 raise names
-            total = len(names)
-            try:
-                while done < total:
+            total, alive = len(names), True
+            while alive and done < total:
+                try:
                     outcome = worker.receive(timeout)
-                    done += 1
-                    yield done, total, outcome
-            except workers.Died as death:
+                except workers.Died as death:
+                    outcome, alive = Outcome(names[done], "crashed", f"the process {death}"), False
                 done += 1
-                yield done, total, Outcome(names[done - 1], "crashed", f"the process {death}")
+                progress(done, total, outcome.name)
+                yield outcome

@@ -20,7 +20,7 @@ from .._core.pytree import tensors_in
 from ..errors import ArgumentError, SubclassError
 from . import isolation
 from .calls import Call, compare_call
-from .outcomes import Outcome, Skip, attempt, format_error
+from .outcomes import Outcome, Skip, attempt, skip_on_error
 from .reports import FAILING
 from .subject import Make, Subject, clone_with_storage
 from .values import tree_leaves
@@ -28,6 +28,7 @@ from .values import tree_leaves
 VARIANTS = ("function", "inplace", "out")
 OPERANDS = ("all", "first", "last")
 
+_Names = list[str] | Callable[[str], bool]
 _GROWS_UNINITIALISED = ("resize_", "resize_as_")
 
 
@@ -58,8 +59,8 @@ def sweep(
     """
     subject = Subject(make, dense, tolerance, compute_tolerance, dtype)
     options = Sweep(variant, backward, max_samples, operands)
-    if names is not None and not callable(names):
-        names = [names] if isinstance(names, str) else list(names)
+    if not callable(names):
+        names = ["*"] if names is None else [names] if isinstance(names, str) else list(names)
     require_extra()
     plan = functools.partial(options.tasks, subject, names)
     return isolation.run(plan, isolate=isolate, timeout=timeout, progress=progress)
@@ -89,9 +90,7 @@ class Sweep:
         if limit is not None and (not isinstance(limit, int) or limit < 1):
             raise ArgumentError(f"`max_samples` must be None or at least 1, not {limit!r}.")
 
-    def tasks(
-        self, subject: Subject, names: list[str] | Callable[[str], bool] | None, prefix: str = ""
-    ) -> list[isolation.Task]:
+    def tasks(self, subject: Subject, names: _Names, prefix: str = "") -> list[isolation.Task]:
         entries = {entry.full_name: entry for entry in opinfo.opinfo_database()}
         return [
             (prefix + name, functools.partial(self._entry, subject, prefix + name, entries[name]))
@@ -174,10 +173,8 @@ def _seeded(seed: int) -> Iterator[None]:
 
 
 def _with_out(call: Call) -> Call:
-    try:
+    with skip_on_error("plain torch raises"):
         result = call.on([clone_with_storage(t) for t in call.operands()])
-    except Exception as error:
-        raise Skip(f"plain torch raises {format_error(error)}") from error
     parts = tree_leaves(result)
     if not all(isinstance(t, torch.Tensor) and t.layout == torch.strided for t in parts):
         raise Skip("the result is not made of dense tensors")
@@ -187,20 +184,15 @@ def _with_out(call: Call) -> Call:
     return dataclasses.replace(call, kwargs={**call.kwargs, "out": out}, target=out)
 
 
-def _select(known: list[str], names: list[str] | Callable[[str], bool] | None) -> list[str]:
-    if names is None:
-        return known
-    if callable(names):
-        chosen = set(filter(names, known))
-    else:
-        chosen = set()
-        for pattern in names:
-            if not (matches := fnmatch.filter(known, pattern)):
-                raise ArgumentError(
-                    f"No OpInfo entry is called {pattern!r}.\n"
-                    "Names look like 'add', 'linalg.svd' and 'nn.functional.*'."
-                )
-            chosen.update(matches)
+def _select(known: list[str], names: _Names) -> list[str]:
+    chosen = set(filter(names, known)) if callable(names) else set()
+    for pattern in () if callable(names) else names:
+        if not (matches := fnmatch.filter(known, pattern)):
+            raise ArgumentError(
+                f"No OpInfo entry is called {pattern!r}.\n"
+                "Names look like 'add', 'linalg.svd' and 'nn.functional.*'."
+            )
+        chosen.update(matches)
     if not chosen:
         raise ArgumentError("`names` selects no OpInfo entry. Pass None to run them all.")
     return [name for name in known if name in chosen]

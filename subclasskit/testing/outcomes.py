@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
@@ -30,6 +31,14 @@ class Outcome:
 def format_error(error: BaseException, limit: int = 240) -> str:
     text = " ".join(_COLOUR.sub("", f"{type(error).__name__}: {error}").split())
     return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+@contextlib.contextmanager
+def skip_on_error(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise Skip(f"{reason} {format_error(error)}") from error
 
 
 def attempt(name: str, experiment: Callable[[], object]) -> Outcome:

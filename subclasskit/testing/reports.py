@@ -7,13 +7,13 @@ import os
 import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from ..errors import ArgumentError
 
-# Worst first: a wrong number is worse than a dead process, which nobody can overlook.
+# The worst comes first. A wrong number is worse than a dead process, which nobody can overlook.
 FAILING = ("wrong", "crashed", "raises")
 
 _OPERATOR_HINT = "Give the operator a rule, or run unknown operators on the dense value."
@@ -139,11 +139,16 @@ class Report:
 
     def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
         """The whole report as JSON text, which is also written to `path` if there is one."""
+        keys = ("name", "status", "failed", "expected", "detail", "hint")
+        checks = [
+            {k: getattr(each, k) for k in keys} | {"cases": [c._asdict() for c in each.cases]}
+            for each in self.results
+        ]
         document = {
             "subject": self.subject,
             "torch": str(torch.__version__),
             "failures": [result.name for result in self.failures],
-            "checks": [_as_dict(result) for result in self.results],
+            "checks": checks,
         }
         text = json.dumps(document, indent=2) + "\n"
         if path is not None:
@@ -166,10 +171,3 @@ class Report:
                 lines += ["", result.explain()]
         verdict = f"{len(self.failures)} of {len(self.results)} checks failed"
         return "\n".join([*lines, "", f"{self.subject}: {verdict}"])
-
-
-def _as_dict(result: Result) -> dict[str, Any]:
-    fields = ("name", "status", "failed", "expected", "detail", "hint")
-    return {name: getattr(result, name) for name in fields} | {
-        "cases": [case._asdict() for case in result.cases]
-    }

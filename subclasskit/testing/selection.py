@@ -43,13 +43,10 @@ def _checks_of(pattern: object) -> list[str]:
 
 def select(checks: str | Iterable[str] | None, opinfo: bool) -> dict[str, list[str]]:
     """For each check that is to run, in order, the patterns that choose its cases."""
-    if checks is None:
-        checks = CHECKS
-    patterns = (
-        list(checks) if isinstance(checks, Iterable) and not isinstance(checks, str) else [checks]
-    )
+    if isinstance(checks, str) or not isinstance(checks, Iterable):
+        checks = CHECKS if checks is None else [checks]
     chosen: dict[str, list[str]] = {}
-    for pattern in [*patterns, *(SWEEPS if opinfo else ())]:
+    for pattern in [*checks, *(SWEEPS if opinfo else ())]:
         for name in _checks_of(pattern):
             chosen.setdefault(name, []).append(pattern)
     if not chosen:
@@ -74,7 +71,7 @@ def plan(trial: Trial, chosen: dict[str, list[str]], sweeps: dict[str, Sweep]) -
     planned: list[Task] = []
     for check, patterns in chosen.items():
         if check in sweeps:
-            tasks = sweeps[check].tasks(trial, None, prefix=f"{check}.")
+            tasks = sweeps[check].tasks(trial, ["*"], prefix=f"{check}.")
         else:
             cases = {f"{check}.{name}": case for name, case in CHECKS[check].cases.items()}
             tasks = [(n, functools.partial(run_case, n, case, trial)) for n, case in cases.items()]

@@ -11,7 +11,7 @@ import torch
 
 from ..errors import ArgumentError
 from . import values
-from .outcomes import Skip, Wrong, format_error
+from .outcomes import Skip, Wrong, skip_on_error
 
 Make = Callable[[torch.Tensor], torch.Tensor]
 
@@ -57,10 +57,8 @@ class Subject:
     def wrap(self, plain: torch.Tensor) -> torch.Tensor:
         """`make` on a copy of `plain`. Raises `Skip` if `make` does not take such a tensor."""
         refused = f"{REFUSED} a {plain.dtype} tensor of shape {tuple(plain.shape)}"
-        try:
+        with skip_on_error(f"{refused}:"):
             made = self.make(clone_with_storage(plain))
-        except Exception as error:
-            raise Skip(f"{refused}: {format_error(error)}") from error
         if not isinstance(made, torch.Tensor) or type(made) is torch.Tensor:
             raise Skip(f"{refused}: it returned a {type(made).__name__}, not a tensor subclass")
         # A parameter requires grad from the start, and each case decides that for itself.

@@ -93,3 +93,25 @@ def test_bad_calls(call, message):
 def test_where_is_a_glob_or_takes_a_name_and_a_parameter(where):
     with pytest.raises(sk.SubclassError, match=r"`where` is .*\n.*\(name, param\)"):
         sk.annotate(nn.Linear(2, 2), Sharded, where)
+
+
+class Hiding(nn.Module):
+    """Leaves itself out of the names, as some wrappers of modules do."""
+
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def named_modules(self, *args, **kwargs):
+        return self.inner.named_modules(*args, **kwargs)
+
+
+def test_where_sees_the_names_of_named_parameters():
+    twice = nn.Linear(2, 2)
+    compiled = torch.compile(nn.Linear(2, 2), backend="eager")
+    model = nn.Sequential(compiled, Hiding(nn.BatchNorm1d(2)), twice, twice)
+    seen = []
+    sk.annotate(model, NoDecay, lambda name, _: seen.append(name) or name == "3.bias")
+    assert sorted(seen) == sorted(dict(model.named_parameters(remove_duplicate=False)))
+    assert {"0._orig_mod.weight", "1.weight"} <= set(seen)
+    assert [name for name, p in model.named_parameters() if isinstance(p, NoDecay)] == ["2.bias"]

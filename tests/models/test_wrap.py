@@ -62,3 +62,17 @@ def test_a_failure_leaves_the_model_as_it_was(fn, where, error, message):
     with pytest.raises(error, match=message):
         sk.wrap(model, fn, where)
     assert all(a is b for a, b in zip(model.parameters(), before, strict=True))
+
+
+def test_an_assignment_that_raises_rolls_back_the_earlier_ones():
+    class Refusing(nn.Linear):
+        def __setattr__(self, name, value):
+            if isinstance(value, Tagged):
+                raise RuntimeError("refused")
+            super().__setattr__(name, value)
+
+    model = nn.Sequential(nn.Linear(2, 2), Refusing(2, 2))
+    before = list(model.parameters())
+    with pytest.raises(RuntimeError, match="refused"):
+        sk.wrap(model, Tagged)
+    assert list(map(id, model.parameters())) == list(map(id, before))

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..outcomes import Skip, Wrong, format_error
+from ..outcomes import Skip, Wrong, skip_on_error
 from ..values import difference, metadata_difference, precision
 from .trial import Check, Trial
 
@@ -60,9 +60,8 @@ def _agrees(trial: Trial, tensor: torch.Tensor) -> None:
     if problem := metadata_difference(tensor, held):
         raise Wrong(f"going by what it holds, the tensor {problem}")
     try:
-        again = trial.value(
-            tensor.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-        )
+        view = tensor.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+        again = trial.value(view)
     except Exception:
         # Without as_strided, nothing can be misled by the strides.
         return
@@ -72,11 +71,9 @@ def _agrees(trial: Trial, tensor: torch.Tensor) -> None:
 
 def _agrees_after(trial: Trial, operation: Callable[[torch.Tensor], torch.Tensor]) -> None:
     made, plain = trial.pair()
-    try:
+    # A missing operator is for other checks to report.
+    with skip_on_error("the operator raises"):
         result = operation(made)
-    except Exception as error:
-        # A missing operator is for other checks to report.
-        raise Skip(f"the operator raises {format_error(error)}") from error
     if problem := metadata_difference(result, operation(plain)):
         raise Wrong(f"the result {problem}")
     _agrees(trial, result)

@@ -86,9 +86,8 @@ def _view_sees_base(trial: Trial) -> None:
     made, before = trial.pair()
     view = made[_half(made)]
     made.copy_(trial.wrap(before * 3))
-    trial.same(
-        "after a write to its base, a view", view, trial.value(made)[_half(made)], exact=True
-    )
+    wanted = trial.value(made)[_half(made)]
+    trial.same("after a write to its base, a view", view, wanted, exact=True)
 
 
 @writes.case

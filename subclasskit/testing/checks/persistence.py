@@ -135,22 +135,17 @@ modules.table(
 )
 
 
-def _moved(trial: Trial, move: Callable[[Layer], Layer]) -> None:
+def _moved(trial: Trial, move: Callable[[Layer], Layer], *, has_values: bool = True) -> None:
     made, plain = trial.pair()
     got, wanted = (move(trial.layer(t)).weight for t in (made, plain))
     trial.same_class("the moved parameter", got, made)
-    if wanted.is_meta:
-        if (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-            raise Wrong(f"on meta, the parameter is {got.dtype} of shape {tuple(got.shape)}")
-    else:
+    if has_values and not wanted.is_meta:
         trial.same("the moved parameter", got, wanted)
-    _all_on(got, wanted.device)
-
-
-def _all_on(tensor: torch.Tensor, device: torch.device) -> None:
-    for part in _nested(tensor):
-        if part.device != device:
-            raise Wrong(f"after a move to {device}, part of the parameter is on {part.device}")
+    elif (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        raise Wrong(f"the moved parameter is {got.dtype} of shape {tuple(got.shape)}")
+    for part in _nested(got):
+        if part.device != wanted.device:
+            raise Wrong(f"after a move to {wanted.device}, an inner tensor is on {part.device}")
 
 
 modules.table(
@@ -163,12 +158,7 @@ modules.table(
 
 @modules.case
 def _to_empty(trial: Trial) -> None:
-    made, plain = trial.pair()
-    weight = trial.layer(made).to("meta").to_empty(device="cpu").weight
-    trial.same_class("the new parameter", weight, made)
-    if (weight.shape, weight.dtype) != (plain.shape, plain.dtype):
-        raise Wrong(f"the new parameter is {weight.dtype} of shape {tuple(weight.shape)}")
-    _all_on(weight, plain.device)
+    _moved(trial, lambda layer: layer.to("meta").to_empty(device="cpu"), has_values=False)
 
 
 @modules.case

@@ -127,15 +127,12 @@ class Check:
 
 
 def run_case(name: str, case: Experiment, trial: Trial) -> Outcome:
-    outcome = _seeded(name, case, trial)
-    if outcome.status in FAILING:
-        # The shape or dtype may not suit the case, or the compiler may not work on this machine.
-        control = _seeded(name, case, trial.control())
-        if control.status in FAILING:
-            return Outcome(name, "skipped", f"plain torch fails too: {control.detail}")
+    def run(on: Trial) -> Outcome:
+        torch.default_generator.manual_seed(1)
+        return attempt(name, lambda: case(on))
+
+    outcome = run(trial)
+    # The shape or dtype may not suit the case, or the compiler may not work on this machine.
+    if outcome.status in FAILING and (control := run(trial.control())).status in FAILING:
+        return Outcome(name, "skipped", f"plain torch fails too: {control.detail}")
     return outcome
-
-
-def _seeded(name: str, case: Experiment, trial: Trial) -> Outcome:
-    torch.default_generator.manual_seed(1)
-    return attempt(name, lambda: case(trial))

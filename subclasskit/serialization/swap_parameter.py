@@ -1,4 +1,4 @@
-"""Giving a parameter other annotations or data while it stays the same object."""
+"""Giving a parameter other data, of any class, while it stays the same object."""
 
 from __future__ import annotations
 
@@ -10,26 +10,10 @@ from torch import nn
 from .. import _compat
 from .._core.transaction import Transaction
 from ..errors import ArgumentError, SubclassError
-from ..parameters.annotations import (
-    Annotations,
-    annotations_of,
-    apply_annotations,
-    set_class,
-    unannotated_class,
-    undeclared_attributes,
-)
+from ..parameters import annotations_of, apply_annotations
+from ..parameters.annotations import set_class, unannotated_class, undeclared_attributes
 from ..wrappers import is_wrapper, wrapper_state
 from ..wrappers.autograd import ENCODING_HOOK
-
-
-def restore_annotations(
-    param: torch.Tensor, found: Annotations, name: str, undo: Transaction
-) -> None:
-    undo.save_python_state(param)
-    try:
-        apply_annotations(param, found)
-    except SubclassError as error:
-        raise ArgumentError(f"{name} cannot take its annotations back. {error}") from error
 
 
 def as_parameter(new: torch.Tensor) -> torch.Tensor:

@@ -60,7 +60,7 @@ def _map(found: Annotations, fn: Callable[[Any], Any]) -> Annotations:
 
 
 def _copy(value: Any, fn: Callable[[Any], Any], above: tuple[int, ...]) -> Any:
-    """Unlike `tree_map`, this enters only what a file can hold, and shares unchanged dataclasses."""
+    """Unlike `tree_map`, this enters only what a file can hold, and keeps unchanged dataclasses."""
     kind = type(value)
     if kind in _CONSTANTS or id(value) in above or len(above) > MAX_DEPTH:
         return value

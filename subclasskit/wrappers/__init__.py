@@ -1,5 +1,6 @@
 """Wrapper tensors: operator behaviour that composes by nesting."""
 
+from . import interop as interop
 from .copying import WrapperState as WrapperState
 from .copying import wrapper_from_state as wrapper_from_state
 from .copying import wrapper_state as wrapper_state

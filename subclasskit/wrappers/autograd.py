@@ -14,23 +14,23 @@ import torch
 from .. import _compat
 from ..errors import DispatchError
 from .encoded.meta_inference import infer
-from .encoded.structural_ops import restrided
+from .encoded.structural_ops import with_strides
 from .encoded.views import fully_dense, value_of
+from .spec import WrapperSpec
 from .transparent import has_layer
 from .wrapper_base import (
     WrapperBase,
-    WrapperSpec,
     can_wrap,
     field_values,
     is_encoded,
     iter_layers,
-    make,
+    make_wrapper,
     meta_of,
-    rebuilt,
     static_fields,
     tensor_fields,
     unwrap_transparent,
     view_base,
+    with_fields,
     wrap_transparent,
 )
 
@@ -46,11 +46,11 @@ def is_recorded(tensors: Iterable[Tensor]) -> bool:
     return (backward or _compat.in_forward_ad()) and not _compat.below_autograd()
 
 
-def raw(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
+def from_fields(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
     """A wrapper over these fields, outside autograd."""
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
-    return make(spec, infer(spec, values), values)
+    return make_wrapper(spec, infer(spec, values), values)
 
 
 def build(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
@@ -62,10 +62,10 @@ def build(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
         w: WrapperBase = _Build.apply(spec, statics, names, *tensors)
         w.__dict__["_sk_live"] = dict(zip(names, tensors, strict=True))
         return w
-    return raw(spec, {**values, **{name: _inert(values[name]) for name in names}})
+    return from_fields(spec, {**values, **{name: _detached(values[name]) for name in names}})
 
 
-def _inert(t: Tensor) -> Tensor:
+def _detached(t: Tensor) -> Tensor:
     return _detach(t) if t.requires_grad or isinstance(t, torch.nn.Parameter) else t
 
 
@@ -99,9 +99,9 @@ class _Build(torch.autograd.Function):
         ctx: Any, spec: WrapperSpec, statics: Any, names: list[str], *tensors: Tensor
     ) -> Tensor:
         ctx.spec, ctx.statics, ctx.names = spec, statics, names
-        w = raw(spec, {**statics, **dict(zip(names, map(_detach, tensors), strict=True))})
+        w = from_fields(spec, {**statics, **dict(zip(names, map(_detach, tensors), strict=True))})
         if not spec.transparent:
-            ctx.form = meta_of(w)
+            ctx.meta = meta_of(w)
             ctx.save_for_backward(*tensors)
         return w
 
@@ -109,16 +109,16 @@ class _Build(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> Any:
         spec, wanted = ctx.spec, ctx.needs_input_grad[3:]
         if spec.transparent:
-            return None, None, None, without(grad, spec)
+            return None, None, None, without_layer(grad, spec)
         saved, core = ctx.saved_tensors, unwrap_transparent(grad)
-        if hasattr(spec.cls, "encode_grad") and _is_encoded_as(core, spec, ctx.names, saved):
-            grads = field_values(live(core))  # type: ignore[arg-type]
+        if spec.defines("encode_grad") and _is_encoded_as(core, spec, ctx.names, saved):
+            grads = field_values(with_differentiable_fields(core))
             found = [grads[n] if need else None for n, need in zip(ctx.names, wanted, strict=True)]
             return None, None, None, *found
         inputs = recomputable(saved, wanted)
         with torch.enable_grad():
             fields = dict(zip(ctx.names, inputs, strict=True))
-            dense = value_of(make(spec, ctx.form, {**ctx.statics, **fields}))
+            dense = value_of(make_wrapper(spec, ctx.meta, {**ctx.statics, **fields}))
         return None, None, None, *pull_back([dense], [grad], inputs)
 
     @staticmethod
@@ -140,27 +140,27 @@ def _is_encoded_as(
     return {name: t.shape for name, t in tensor_fields(grad).items()} == shapes
 
 
-class _Peel(torch.autograd.Function):
+class _Unwrap(torch.autograd.Function):
     """The inner tensor of a transparent wrapper."""
 
     @staticmethod
     def forward(ctx: Any, w: WrapperBase) -> Tensor:
         ctx.spec, ctx.statics = w._sk_spec, static_fields(w)
-        return _detach(_counted_inner(w))
+        return _detach(_inner_with_shared_version(w))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        return within(grad, ctx.spec, ctx.statics)
+        return with_layer(grad, ctx.spec, ctx.statics)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
-        return without(tangents[0], ctx.spec)
+        return without_layer(tangents[0], ctx.spec)
 
 
-def peel(w: WrapperBase) -> Tensor:
+def unwrap(w: WrapperBase) -> Tensor:
     if is_recorded([w]):
-        return _Peel.apply(w)
-    return _counted_inner(w) if _may_be_saved() else getattr(w, w._sk_spec.inner)
+        return _Unwrap.apply(w)
+    return _inner_with_shared_version(w) if _may_be_saved() else getattr(w, w._sk_spec.inner)
 
 
 def _may_be_saved() -> bool:
@@ -168,7 +168,7 @@ def _may_be_saved() -> bool:
     return torch.is_grad_enabled() and not _compat.below_autograd()
 
 
-def _counted_inner(w: WrapperBase) -> Tensor:
+def _inner_with_shared_version(w: WrapperBase) -> Tensor:
     """The inner tensor with the version counter of `w`, so that backward notices a write to `w`.
 
     Autograd gives a view or a `detach` of a wrapper its base's counter, but not the tensor inside.
@@ -178,24 +178,24 @@ def _counted_inner(w: WrapperBase) -> Tensor:
     if not (ours or type(inner) is Tensor) or w.is_inference() or _compat.is_being_traced():
         return inner
     with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
-        twin = _compat.make_subclass(inner._sk_spec.cls if ours else Tensor, w)
-        _compat.set_data(twin, inner)
+        alias = _compat.make_subclass(inner._sk_spec.cls if ours else Tensor, w)
+        _compat.set_data(alias, inner)
     if ours:
-        twin.__dict__.update(field_values(inner), _sk_base=inner._sk_base)
-    return twin
+        alias.__dict__.update(field_values(inner), _sk_base=inner._sk_base)
+    return alias
 
 
-def without(t: Tensor, spec: WrapperSpec) -> Tensor:
+def without_layer(t: Tensor, spec: WrapperSpec) -> Tensor:
     """`t` less its layer of this transparent class, if it has one."""
     if not has_layer(t, spec):
         return t
     w: Any = t
     if w._sk_spec is spec:
-        return peel(w)
-    return within(without(peel(w), spec), w._sk_spec, static_fields(w))
+        return unwrap(w)
+    return with_layer(without_layer(unwrap(w), spec), w._sk_spec, static_fields(w))
 
 
-def within(t: Tensor, spec: WrapperSpec, statics: Mapping[str, Any]) -> Tensor:
+def with_layer(t: Tensor, spec: WrapperSpec, statics: Mapping[str, Any]) -> Tensor:
     """`t` inside a layer of this transparent class, unless it has one already or is sparse."""
     if not can_wrap(t) or has_layer(t, spec):
         return t
@@ -244,12 +244,12 @@ def materialized(t: Tensor) -> Tensor:
         return _copied(t)
     if not is_recorded([t]):
         while isinstance(t, WrapperBase) and t._sk_spec.transparent:
-            t = peel(t)
+            t = unwrap(t)
         return fully_dense(t)
     shared = False
     while isinstance(t, WrapperBase):
         shared = t._sk_spec.transparent
-        t = peel(t) if shared else decoded(t)
+        t = unwrap(t) if shared else decoded(t)
     # Autograd does not know that the two share memory, so a write to one would be missed.
     return t.clone() if shared else t
 
@@ -267,38 +267,39 @@ class _Unpack(torch.autograd.Function):
         return build(ctx.spec, {**ctx.values, **dict(zip(ctx.names, grads, strict=True))}), None
 
 
-def can_go_live(w: WrapperBase) -> bool:
-    """Whether the gradients of the wrapper's fields would have anywhere to go."""
-    if w._sk_spec.transparent or not is_recorded([w]):
+def can_differentiate_fields(w: Tensor) -> bool:
+    """Whether the gradients of the fields would have anywhere to go, if a rule is to see any."""
+    if not is_encoded(w) or w._sk_base is not None or not is_recorded([w]):
         return True
-    return is_as_built(w) or hasattr(w, "encode_grad")
+    return is_as_built(w) or w._sk_spec.defines("encode_grad")
 
 
 def is_as_built(w: WrapperBase) -> bool:
+    """Whether `w` came straight from `build`, which kept the fields with their history."""
     return "_sk_live" in w.__dict__ and type(w.grad_fn).__name__ == "_BuildBackward"
 
 
-def live(w: WrapperBase) -> WrapperBase:
-    """A twin of a whole wrapper whose fields are in the autograd graph."""
-    if not is_recorded([w]):
+def with_differentiable_fields(w: Tensor) -> Any:
+    """An alias of a wrapper, which is no lazy view, whose fields are in the autograd graph."""
+    if not isinstance(w, WrapperBase) or not is_recorded([w]):
         return w
     if w._sk_spec.transparent:
-        fields = {w._sk_spec.inner: peel(w)}
+        fields = {w._sk_spec.inner: unwrap(w)}
     elif is_as_built(w):
         fields = w.__dict__["_sk_live"]
     else:
         names = [n for n, t in tensor_fields(w).items() if t.is_floating_point() or t.is_complex()]
         fields = dict(zip(names, _Unpack.apply(w, names), strict=True))
-    # Operators on the twin itself, as opposed to its fields, must still reach the wrapper.
-    twin: WrapperBase = _Twin.apply(w)
-    twin.__dict__.update(fields)
-    return twin
+    # Operators on the alias itself, as opposed to its fields, must still reach the wrapper.
+    alias: WrapperBase = _Alias.apply(w)
+    alias.__dict__.update(fields)
+    return alias
 
 
-class _Twin(torch.autograd.Function):
+class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, w: WrapperBase) -> Tensor:
-        return rebuilt(w, {})
+        return with_fields(w, {})
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:
@@ -307,10 +308,11 @@ class _Twin(torch.autograd.Function):
 
 def keep_gradient_encoded(w: WrapperBase) -> None:
     """Has autograd pass the gradient of a leaf through its class's `encode_grad`."""
-    core: Any = unwrap_transparent(w)
-    if hasattr(core, "encode_grad") and core._sk_base is None and w.requires_grad and w.is_leaf:
+    core = unwrap_transparent(w)
+    encodes = is_encoded(core) and core._sk_spec.defines("encode_grad") and core._sk_base is None
+    if encodes and w.requires_grad and w.is_leaf:
         # The hook holds an alias: a tensor that its own hook holds waits for the garbage collector.
-        hook = functools.partial(_encode_gradient, rebuilt(w, {}))
+        hook = functools.partial(_encode_gradient, with_fields(w, {}))
         _compat.set_first_hook(w, ENCODING_HOOK, torch.utils.hooks.unserializable_hook(hook))
 
 
@@ -324,12 +326,12 @@ def _encode_gradient(w: WrapperBase, grad: Tensor | None) -> Tensor | None:
             "torch lets no hook change.\nBuild the embedding with sparse=False."
         )
     while isinstance(grad, WrapperBase) and grad._sk_spec.transparent:
-        grad = peel(grad)
+        grad = unwrap(grad)
     fields = tensor_fields(core)
     if not _is_encoded_as(grad, core._sk_spec, list(fields), list(fields.values())):
         grad = view_base(core).encode_grad(materialized(grad))  # type: ignore[attr-defined]
     if is_encoded(grad) and not grad.requires_grad and grad.stride() != core.stride():
-        grad = restrided(grad, core.stride())
+        grad = with_strides(grad, core.stride())
     for layer in reversed(layers):
-        grad = within(grad, layer._sk_spec, static_fields(layer))
+        grad = with_layer(grad, layer._sk_spec, static_fields(layer))
     return grad

@@ -13,15 +13,15 @@ from .._core.op_schema import Args, Kwargs
 from .._core.pytree import tensors_in
 from ..errors import ArgumentError, DefinitionError
 from . import autograd
-from .encoded.meta_inference import draft
+from .encoded.meta_inference import shapeless
+from .spec import WrapperSpec
 from .wrapper_base import (
     WrapperBase,
-    WrapperSpec,
     attributes_of,
-    become,
     can_wrap,
     field_values,
     is_traced,
+    set_data_from,
     wrap_transparent,
 )
 
@@ -37,7 +37,7 @@ def construct(cls: type[WrapperBase], args: Args, kwargs: Kwargs) -> WrapperBase
         )
     values = fields.bind(spec.name, spec.fields, args, kwargs)
     _check(spec, values)
-    if hasattr(cls, "__post_init__"):
+    if spec.defines("__post_init__"):
         values = _post_init(spec, values)
         _check(spec, values)
 
@@ -63,7 +63,7 @@ def _is_made_of_leaves(t: Tensor) -> bool:
 def _post_init(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
     """The fields after the user's `__post_init__`."""
     # An encoded wrapper has no shape yet: the hook may be there to reject these very fields.
-    w: Any = draft(spec, values)
+    w: Any = shapeless(spec, values)
     if spec.transparent and len(values) == len(spec.names):
         w = wrap_transparent(spec, values[spec.inner], values)
         w._sk_is_draft = True
@@ -94,7 +94,7 @@ def replace_field(w: WrapperBase, name: str, value: Any) -> None:
             f"reach.\nBuild a new {spec.name} from it, use sk.expose, or assign its `.detach()`."
         )
     if spec.transparent and not is_traced(value):
-        become(w, wrap_transparent(spec, value, w.__dict__))
+        set_data_from(w, wrap_transparent(spec, value, w.__dict__))
     w.__dict__[name] = value
     w.__dict__.pop("_sk_live", None)
 

@@ -11,15 +11,15 @@ import torch
 from .._core import registry
 from ..errors import ArgumentError
 from .encoded.meta_inference import device_of
+from .spec import WrapperSpec
 from .wrapper_base import (
     TensorMeta,
     WrapperBase,
-    WrapperSpec,
     attributes_of,
     field_values,
-    make,
+    make_wrapper,
     meta_of,
-    rebuilt,
+    with_fields,
     wrap_transparent,
 )
 
@@ -47,7 +47,7 @@ def wrapper_state(w: WrapperBase) -> WrapperState:
 
 
 def wrapper_from_state(parts: WrapperState) -> WrapperBase:
-    """The wrapper that `take_apart` was given. Fields that its class gained since get defaults."""
+    """The inverse of `wrapper_state`. Fields that the class has gained since get defaults."""
     cls, form = parts.cls, parts.form
     if registry.kind_of(cls) != "wrapper":
         raise ArgumentError(
@@ -67,11 +67,11 @@ def wrapper_from_state(parts: WrapperState) -> WrapperBase:
     device = device_of(spec, values)
     own = TensorMeta(torch.Size(form["shape"]), tuple(form["stride"]), form["dtype"], device)
     if "base_shape" not in form:
-        return make(spec, own, values)
+        return make_wrapper(spec, own, values)
     base = TensorMeta(
         torch.Size(form["base_shape"]), tuple(form["base_stride"]), form["base_dtype"], device
     )
-    return make(
+    return make_wrapper(
         spec, own._replace(offset=form["offset"], conj=form["conj"], neg=form["neg"]), values, base
     )
 
@@ -113,7 +113,7 @@ def rebuild_wrapper(state: dict[str, Any]) -> WrapperBase:
 torch.serialization.add_safe_globals([rebuild_wrapper])
 
 
-def reduce(w: WrapperBase) -> tuple[Any, ...]:
+def reduce(w: WrapperBase, protocol: Any) -> tuple[Any, ...]:
     cls, values, form = wrapper_state(w)
     state = {
         "class": registry.reference(cls),
@@ -126,10 +126,10 @@ def reduce(w: WrapperBase) -> tuple[Any, ...]:
 
 
 def shallow_copy(w: WrapperBase) -> WrapperBase:
-    twin = rebuilt(w, {})
-    twin.__dict__.update(attributes_of(w))
-    twin.requires_grad_(w.requires_grad)
-    return twin
+    duplicate = with_fields(w, {})
+    duplicate.__dict__.update(attributes_of(w))
+    duplicate.requires_grad_(w.requires_grad)
+    return duplicate
 
 
 def deep_copy(w: WrapperBase, memo: dict[int, Any]) -> WrapperBase:
@@ -138,10 +138,12 @@ def deep_copy(w: WrapperBase, memo: dict[int, Any]) -> WrapperBase:
             f"This {w._sk_spec.name} is the result of recorded operators, and like any such tensor "
             "cannot be deep-copied.\nCopy its `.detach()`, or use `.clone()`."
         )
-    twin = memo[id(w)] = rebuilt(w, {n: copy.deepcopy(v, memo) for n, v in field_values(w).items()})
-    twin.__dict__.update({n: copy.deepcopy(v, memo) for n, v in attributes_of(w).items()})
-    twin.requires_grad_(w.requires_grad)
+    duplicate = memo[id(w)] = with_fields(
+        w, {n: copy.deepcopy(v, memo) for n, v in field_values(w).items()}
+    )
+    duplicate.__dict__.update({n: copy.deepcopy(v, memo) for n, v in attributes_of(w).items()})
+    duplicate.requires_grad_(w.requires_grad)
     # torch copies the gradient of a tensor, but not that of a parameter.
     if w.grad is not None and not isinstance(w, torch.nn.Parameter):
-        twin.grad = copy.deepcopy(w.grad, memo)
-    return twin
+        duplicate.grad = copy.deepcopy(w.grad, memo)
+    return duplicate

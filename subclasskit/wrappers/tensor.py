@@ -15,8 +15,9 @@ from .._core import fields, registry
 from ..errors import DefinitionError
 from . import autograd
 from .encoded.meta_inference import decode
+from .spec import SPECS, WrapperSpec, enable_torch_function
 from .wrapper import Wrapper
-from .wrapper_base import SPECS, WrapperBase, WrapperSpec, see_functions
+from .wrapper_base import WrapperBase
 
 C = TypeVar("C", bound=type)
 
@@ -66,10 +67,10 @@ def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
     made._sk_fields = declared
     made.__signature__ = _signature(declared)
     made._sk_spec = spec = WrapperSpec(made, declared, transparent)
-    spec.has_rules = hasattr(made, "dispatch") or any(parent.has_rules for parent in parents)
+    spec.has_rules |= any(parent.has_rules for parent in parents)
     SPECS.append(spec)
-    if any(parent.sees_functions for parent in parents):
-        see_functions(spec)
+    if any(parent.has_torch_function for parent in parents):
+        enable_torch_function(spec)
     return made
 
 

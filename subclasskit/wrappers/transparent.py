@@ -10,20 +10,21 @@ import torch
 from .. import _compat
 from .._core import fields, registry
 from .._core.op_schema import Args, Kwargs, OpSchema
-from .._core.protocols import OperatorRunner
 from .._core.pytree import map_tensors
 from ..errors import DispatchError
+from .spec import WrapperSpec
 from .wrapper_base import (
     WrapperBase,
-    WrapperSpec,
     as_view_of,
-    become,
     can_wrap,
     inner_of,
     iter_layers,
     meta_of,
+    set_data_from,
     static_fields,
+    transparent_layers,
     unwrap_transparent,
+    wrap_like,
     wrap_transparent,
 )
 
@@ -31,13 +32,13 @@ Tensor = torch.Tensor
 
 
 def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    """The path of nearly every operator: no pytree, and no call that can be avoided."""
+    """Nearly every operator comes through here, so this makes no call that it can avoid."""
     name = spec.inner
     found: list[WrapperBase] = []
     if schema.has_tensor_lists or schema.has_out:
-        inner_args, inner_kwargs = _peel(spec, (args, kwargs), found)
+        inner_args, inner_kwargs = _unwrap(spec, (args, kwargs), found)
     else:
-        inner_args, inner_kwargs = [], kwargs and _peel(spec, kwargs, found)
+        inner_args, inner_kwargs = [], kwargs and _unwrap(spec, kwargs, found)
         for arg in args:
             if isinstance(arg, WrapperBase) and arg._sk_spec is spec:
                 found.append(arg)
@@ -51,7 +52,7 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
             theirs = other.__dict__
             for static in spec.static_names:
                 if statics[static] is not theirs[static]:
-                    statics = merged(found, schema.op)
+                    statics = merged_statics(found, schema.op)
                     break
             else:
                 continue
@@ -61,7 +62,7 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
         # Other wrappers, and the user, may hold the same inner tensor.
         inner_args = [torch.ops.aten.alias.default(inner_args[0]), *inner_args[1:]]
 
-    if isinstance(first, OperatorRunner):
+    if spec.runs_operators:
         carrier: Any = wrap_transparent(spec, inner_of(first), statics)
         out = carrier._sk_run_operator(schema.op, tuple(inner_args), inner_kwargs)
     elif schema.is_simple:
@@ -73,11 +74,13 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     if schema.written:
         if schema.changes_metadata and first is args[0]:
             new = wrap_transparent(spec, inner_args[0], first.__dict__)
-            become(first, new if schema.name in ("set_", "resize_") else as_view_of(new, first))
+            set_data_from(
+                first, new if schema.name in ("set_", "resize_") else as_view_of(new, first)
+            )
         elif schema.has_out:
             for w in found:
                 if meta_of(w) != meta_of(inner_of(w)):
-                    become(w, wrap_transparent(spec, inner_of(w), w.__dict__))
+                    set_data_from(w, wrap_transparent(spec, inner_of(w), w.__dict__))
         if len(schema.returned) == 1 and schema.returned[0]:
             return schema.get(schema.returned[0], args, kwargs)
         if len(schema.returned) > 1:
@@ -97,7 +100,7 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     return rewrapped(spec, out, statics, found)
 
 
-def _peel(spec: WrapperSpec, value: Any, found: list[WrapperBase]) -> Any:
+def _unwrap(spec: WrapperSpec, value: Any, found: list[WrapperBase]) -> Any:
     def inner(t: Tensor) -> Tensor:
         if isinstance(t, WrapperBase) and t._sk_spec is spec:
             found.append(t)
@@ -110,22 +113,24 @@ def _peel(spec: WrapperSpec, value: Any, found: list[WrapperBase]) -> Any:
 def rewrapped(
     spec: WrapperSpec, out: Any, statics: Mapping[str, Any], found: Sequence[WrapperBase]
 ) -> Any:
-    """Wraps each tensor in `out`. A sparse, nested or quantized one cannot be, and stays bare."""
+    """Wraps each tensor in `out`, except a sparse, nested or quantized one, which cannot be."""
 
     def one(t: Tensor) -> Tensor:
         if not can_wrap(t):
             return t
         w = wrap_transparent(spec, t, statics)
-        # The class came back out of an encoded operand's fields; it is to be there once.
+        # An encoded operand's fields had this class too, and the result is to have it only once.
         if has_layer(t, spec) and not any(has_layer(inner_of(f), spec) for f in found):
             again = move_outermost(t, spec)
-            return wrap_transparent(spec, inner_of(again), merged([w, again], "an operator"))
+            return wrap_transparent(
+                spec, inner_of(again), merged_statics([w, again], "an operator")
+            )
         return w
 
     return map_tensors(one, out)
 
 
-def merged(wrappers: Sequence[WrapperBase], op: object) -> Mapping[str, Any]:
+def merged_statics(wrappers: Sequence[WrapperBase], op: object) -> Mapping[str, Any]:
     """The static fields of a result, from operands of one class."""
     w: Any = wrappers[0]
     spec = w._sk_spec
@@ -134,7 +139,7 @@ def merged(wrappers: Sequence[WrapperBase], op: object) -> Mapping[str, Any]:
         name = next((n for n in ours if not fields.equal(ours[n], theirs[n])), None)
         if name is None:
             continue
-        if not hasattr(w, "merge"):
+        if not spec.defines("merge"):
             raise DispatchError(
                 f"{op} mixes {spec.name}.{name} = {ours[name]!r} with {theirs[name]!r}.\n"
                 f"Define {spec.name}.merge(self, other) -> dict to give the result's fields."
@@ -149,6 +154,10 @@ def merged(wrappers: Sequence[WrapperBase], op: object) -> Mapping[str, Any]:
     return w.__dict__
 
 
+def outer_classes(tensors: Sequence[Tensor]) -> set[WrapperSpec]:
+    return {t._sk_spec for t in tensors if isinstance(t, WrapperBase) and t._sk_spec.transparent}
+
+
 def has_layer(t: object, spec: WrapperSpec) -> bool:
     return any(layer._sk_spec is spec for layer in iter_layers(t))
 
@@ -158,23 +167,18 @@ def order_of(spec: WrapperSpec) -> tuple[str, int]:
     return registry.name_of(spec.cls), id(spec)
 
 
-def _restacked(t: Any, layers: list[WrapperBase]) -> Any:
+def _reordered(t: Any, layers: list[WrapperBase]) -> Any:
     if all(a is b for a, b in zip(layers, iter_layers(t), strict=False)):
         return t
-    t = unwrap_transparent(t)
-    for layer in reversed(layers):
-        t = wrap_transparent(layer._sk_spec, t, layer.__dict__)
-    return t
-
-
-def _layers(t: Tensor) -> list[WrapperBase]:
-    return [layer for layer in iter_layers(t) if layer._sk_spec.transparent]
+    return wrap_like(unwrap_transparent(t), layers)
 
 
 def move_outermost(t: Tensor, spec: WrapperSpec) -> Any:
     """`t` with its layer of this class, if it has one, moved to the outside."""
-    return _restacked(t, sorted(_layers(t), key=lambda layer: layer._sk_spec is not spec))
+    return _reordered(
+        t, sorted(transparent_layers(t), key=lambda layer: layer._sk_spec is not spec)
+    )
 
 
 def sort_layers(t: Tensor) -> Any:
-    return _restacked(t, sorted(_layers(t), key=lambda layer: order_of(layer._sk_spec)))
+    return _reordered(t, sorted(transparent_layers(t), key=lambda layer: order_of(layer._sk_spec)))

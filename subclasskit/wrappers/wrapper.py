@@ -9,16 +9,13 @@ import torch
 
 from .. import _compat
 from .._core.type_errors import SYMBOLS, checked_symbol
-from ..errors import ArgumentError, DispatchError
+from ..errors import ArgumentError, DefinitionError, DispatchError
 from . import autograd, copying
 from .construction import construct, replace_field
 from .dispatch.registration import rule_decorator
-from .dispatch.torch_dispatch import dispatch
-from .dispatch.torch_function import on_function
+from .dispatch.resolution import torch_dispatch, torch_function
 from .encoded.mutation import assign, default_reencode
 from .encoded.views import fully_dense
-from .interop import compile as compile_interop
-from .interop import fsdp, swap_tensors
 from .wrapper_base import (
     WrapperBase,
     field_values,
@@ -36,12 +33,12 @@ class Wrapper(WrapperBase):
     """The base that `@sk.tensor` adds. Name it yourself for a type checker to see `implements`."""
 
     __torch_function__ = _compat.disabled_torch_function_impl
-    __torch_dispatch__ = classmethod(dispatch)  # type: ignore[assignment]
-    _sk_on_functions = on_function
+    __torch_dispatch__ = classmethod(torch_dispatch)  # type: ignore[assignment]
+    _sk_on_functions = torch_function
     reencode = default_reencode
-    new_zeros = fsdp.new_zeros
-    fsdp_pre_all_gather = property(fsdp.pre_all_gather)
-    fsdp_post_all_gather = fsdp.post_all_gather
+    __reduce_ex__ = copying.reduce
+    __copy__ = copying.shallow_copy
+    __deepcopy__ = copying.deep_copy
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         return construct(cls, args, kwargs)
@@ -86,18 +83,12 @@ class Wrapper(WrapperBase):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__dict__":
-            swap_tensors.exchange(self, value)
+            self._sk_before_dict_assignment(value)
         elif name in self._sk_spec.tensor_names and not self._sk_is_draft:
             return replace_field(self, name, value)
         super().__setattr__(name, value)
         if name == "requires_grad":
             autograd.keep_gradient_encoded(self)
-
-    def set_(self, *args: Any, **kwargs: Any) -> Any:
-        if args and isinstance(args[0], torch.UntypedStorage) and _compat.is_fake(self):
-            compile_interop.alias_stand_in(self, args[0])
-            return self
-        return super().set_(*args, **kwargs)
 
     def tolist(self) -> Any:
         return fully_dense(self).tolist()
@@ -155,34 +146,13 @@ class Wrapper(WrapperBase):
             parts.append("requires_grad=True")
         return f"{name}({', '.join(parts)})"
 
-    # ------------------------------------------------------------------------ copying and tracing
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return copying.reduce(self)
-
-    def __copy__(self) -> Any:
-        return copying.shallow_copy(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return copying.deep_copy(self, memo)
-
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        return compile_interop.flatten(self)
-
-    @classmethod
-    def __tensor_unflatten__(
-        cls, inner: Any, context: Any, outer_size: Any = None, outer_stride: Any = None
-    ) -> Any:
-        return compile_interop.unflatten(cls._sk_spec, inner, context, outer_size, outer_stride)
-
-    def __coerce_tangent_metadata__(self) -> Tensor:
-        return compile_interop.expected_tangent(self)
-
-    def __coerce_same_metadata_as_tangent__(self, context: Any, expected: Any = None) -> Any:
-        return compile_interop.as_tangent(self, context, expected)
-
-    def _stable_hash_for_caching(self) -> str:
-        return compile_interop.cache_key(self)
+def extend_wrapper(**members: Any) -> None:
+    """How an `interop` module gives every wrapper the methods that an outside system looks for."""
+    for name, member in members.items():
+        if name in vars(Wrapper):
+            raise DefinitionError(f"Wrapper.{name} is defined twice.\nKeep one definition.")
+        setattr(Wrapper, name, member)
 
 
 # In the class body, `__eq__` would take away the hash.

@@ -1,4 +1,4 @@
-"""What a wrapper is made of: facts about its class, and a tensor that shows its metadata.
+"""A wrapper instance: a tensor with the metadata of its value, and its fields in `__dict__`.
 
 Nothing here records gradients or runs the user's code.
 """
@@ -13,34 +13,10 @@ import torch
 from .. import _compat
 from .._core.fields import Field
 from .._core.protocols import WrapperTensor
+from .spec import WrapperSpec, enable_torch_function
 
 Tensor = torch.Tensor
 _DEFAULT_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
-
-
-class WrapperSpec:
-    """Facts about one `@sk.tensor` class."""
-
-    def __init__(
-        self, cls: type[WrapperBase], fields: tuple[Field, ...], transparent: bool
-    ) -> None:
-        self.cls = cls
-        self.name = cls.__name__
-        self.fields = fields
-        self.names = tuple(field.name for field in fields)
-        self.tensor_names = tuple(field.name for field in fields if field.is_tensor)
-        self.static_names = tuple(field.name for field in fields if not field.is_tensor)
-        self.transparent = transparent
-        self.inner = self.tensor_names[0]
-        # How dispatch handles each operator when this is the only wrapper class among the operands.
-        self.routes: dict[int, Any] = {}
-        # The classes that this transparent class has been wrapped around.
-        self.covered: set[WrapperSpec] = set()
-        self.has_rules = False
-        self.sees_functions = False
-
-
-SPECS: list[WrapperSpec] = []
 
 
 class TensorMeta(NamedTuple):
@@ -76,6 +52,9 @@ class WrapperBase(Tensor, WrapperTensor):
 
     def _sk_unwrap_transparent(self) -> Tensor:
         return unwrap_transparent(self)
+
+    def _sk_before_dict_assignment(self, incoming: dict[str, Any]) -> None:
+        """Called just before `self.__dict__ = incoming`, for an extension to override."""
 
 
 # What a wrapper keeps in its `__dict__` beside its fields and the user's own attributes.
@@ -133,6 +112,17 @@ def unwrap_transparent(t: Tensor) -> Tensor:
     return t
 
 
+def transparent_layers(t: object) -> list[WrapperBase]:
+    return [layer for layer in iter_layers(t) if layer._sk_spec.transparent]
+
+
+def wrap_like(t: Tensor, layers: list[WrapperBase]) -> Tensor:
+    """`t` inside new wrappers like these transparent ones, which are given outermost first."""
+    for layer in reversed(layers):
+        t = wrap_transparent(layer._sk_spec, t, layer.__dict__)
+    return t
+
+
 def is_traced(t: Tensor) -> bool:
     """Whether `t` is a compiler's stand-in."""
     while isinstance(t, WrapperBase):
@@ -151,11 +141,11 @@ def can_wrap(t: Tensor) -> bool:
     return t.layout is torch.strided and not t.is_nested and not t.is_quantized
 
 
-def make(
-    spec: WrapperSpec, form: TensorMeta, values: Mapping[str, Any], base: TensorMeta | None = None
+def make_wrapper(
+    spec: WrapperSpec, meta: TensorMeta, values: Mapping[str, Any], base: TensorMeta | None = None
 ) -> WrapperBase:
     """A wrapper with this metadata and these fields; a lazy view if `base` is given."""
-    shape, stride, dtype, device, offset, conj, neg = form
+    shape, stride, dtype, device, offset, conj, neg = meta
     w = _compat.make_wrapper_subclass(
         spec.cls, shape, stride, offset, None, dtype, torch.strided, device
     )
@@ -188,25 +178,25 @@ def wrap_transparent(spec: WrapperSpec, inner: Tensor, statics: Mapping[str, Any
 
 
 def _around_subclass(spec: WrapperSpec, inner: Tensor) -> WrapperBase:
-    if handles_functions_itself(type(unwrap_transparent(inner))):
-        see_functions(spec)
+    if has_foreign_torch_function(type(unwrap_transparent(inner))):
+        enable_torch_function(spec)
     if not isinstance(inner, WrapperBase):
-        return make(spec, meta_of(inner), {})
+        return make_wrapper(spec, meta_of(inner), {})
     for layer in iter_layers(inner):
-        if layer._sk_spec not in spec.covered:
-            spec.covered.add(layer._sk_spec)
-            if layer._sk_spec.sees_functions:
-                see_functions(spec)
+        if layer._sk_spec not in spec.inner_specs:
+            spec.inner_specs.add(layer._sk_spec)
+            if layer._sk_spec.has_torch_function:
+                enable_torch_function(spec)
     if is_traced(inner):
         # Aliasing it would fix its symbolic sizes.
-        w = make(spec, meta_of(inner), {})
+        w = make_wrapper(spec, meta_of(inner), {})
         _compat.functionalize_unsafe_set(w, inner)
         return w
     with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
         return _compat.make_subclass(spec.cls, inner)
 
 
-def handles_functions_itself(cls: Any) -> bool:
+def has_foreign_torch_function(cls: Any) -> bool:
     """Whether this is another library's class, with a `__torch_function__` of its own."""
     handler = cls.__torch_function__
     if handler is _compat.disabled_torch_function_impl or issubclass(cls, WrapperBase):
@@ -214,28 +204,17 @@ def handles_functions_itself(cls: Any) -> bool:
     return getattr(handler, "__func__", None) is not _DEFAULT_HANDLER
 
 
-def see_functions(spec: WrapperSpec) -> None:
-    """Gives `__torch_function__` to a class and to those around it. It slows every attribute."""
-    if not spec.sees_functions:
-        spec.sees_functions = True
-        spec.routes.clear()
-        spec.cls.__torch_function__ = classmethod(spec.cls._sk_on_functions)  # type: ignore[assignment]
-        for other in SPECS:
-            if spec in other.covered or issubclass(other.cls, spec.cls):
-                see_functions(other)
-
-
-def rebuilt(w: WrapperBase, changes: Mapping[str, Any]) -> WrapperBase:
+def with_fields(w: WrapperBase, changes: Mapping[str, Any]) -> WrapperBase:
     """Another wrapper like `w`, of its bare class, with some fields replaced by equivalent ones."""
     spec, values = w._sk_spec, {**field_values(w), **changes}
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
-    return make(spec, meta_of(w), values, w._sk_base)
+    return make_wrapper(spec, meta_of(w), values, w._sk_base)
 
 
 def view_base(w: WrapperBase) -> WrapperBase:
     """The wrapper that a lazy view is a view of; any other wrapper itself."""
-    return w if w._sk_base is None else make(w._sk_spec, w._sk_base, field_values(w))
+    return w if w._sk_base is None else make_wrapper(w._sk_spec, w._sk_base, field_values(w))
 
 
 def as_view_of(view: WrapperBase, base: Tensor) -> WrapperBase:
@@ -245,13 +224,13 @@ def as_view_of(view: WrapperBase, base: Tensor) -> WrapperBase:
     # Autograd gives a view its base's version counter, which an inference tensor cannot take.
     if view.is_inference() != base.is_inference():
         with _compat.InferenceMode(base.is_inference()):
-            view = rebuilt(view, {})
+            view = with_fields(view, {})
     # The compiler finds the inputs that alias each other by their storage.
     _compat.functionalize_unsafe_set(view, base)
     return view
 
 
-def become(w: WrapperBase, other: WrapperBase) -> None:
+def set_data_from(w: WrapperBase, other: WrapperBase) -> None:
     """Gives `w` the metadata and fields of `other`, a wrapper of the same class."""
     with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
         _compat.set_data(w, other)

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from ... import _compat
-from ..._core.op_schema import Args, Kwargs, OpSchema
+from ..._core.op_schema import Args, Kwargs
 from ..._core.pytree import map_tensors, tensors_in
 from ..._core.rules import Rule, name_of
 from ...errors import DispatchError
 from .. import autograd
-from .rule_call import run_rule
 
 Tensor = torch.Tensor
+FunctionCall = tuple[Any, Args, Kwargs]
 
 
 def unrecorded_write(function: Any, culprit: object) -> DispatchError:
@@ -27,15 +27,14 @@ def unrecorded_write(function: Any, culprit: object) -> DispatchError:
     )
 
 
-def with_dense_gradient(
-    rule: Rule, schema: OpSchema | None, call: Any, function: Any, args: Args, kwargs: Kwargs
-) -> Any:
+def with_dense_gradient(run_rule: Callable[[], Any], rule: Rule, call: FunctionCall) -> Any:
     """The rule's value, with the gradient that the function has without the rule."""
+    function, args, kwargs = call
     operands = tensors_in(args, kwargs)
     versions = [_compat.version_of(t) for t in operands]
     random_state = _random_state(operands)
     with torch.no_grad():
-        out = run_rule(rule, schema, *call)
+        out = run_rule()
     if out is NotImplemented:
         return out
     written = [t for t, old in zip(operands, versions, strict=True) if _compat.version_of(t) != old]
@@ -49,7 +48,7 @@ def with_dense_gradient(
             f"{name_of(function)} drew random numbers in {rule}, so its gradient cannot be found "
             "by running the function again.\nPass differentiable=True, or decline such calls."
         )
-    values = tensors_in([out])
+    values = tensors_in(out)
     blanks = map_tensors(lambda _: _OPERAND, (args, kwargs))
     again = functools.partial(_call_again, function, blanks, _autocast_like_now(operands[0]))
     results = iter(_Value.apply(again, values, *operands))
@@ -96,5 +95,5 @@ class _Value(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         inputs = autograd.recomputable(ctx.saved_tensors, ctx.needs_input_grad[2:])
         with torch.enable_grad():
-            outputs = tensors_in([ctx.again(inputs)])
+            outputs = tensors_in(ctx.again(inputs))
         return None, None, *autograd.pull_back(outputs, grads, inputs)

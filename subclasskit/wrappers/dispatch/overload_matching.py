@@ -11,8 +11,9 @@ import torch
 from ..._core.op_schema import Args, Kwargs, OpSchema, overloads, schema_of
 from ..._core.rules import Rule, arguments_for
 from ...errors import DispatchError
+from ..spec import clear_routes
 from ..wrapper_base import WrapperBase
-from .rule_call import RULES
+from .rule_table import RULES
 
 Call = tuple[OpSchema | None, Args, Kwargs]
 
@@ -43,17 +44,18 @@ _SPELLINGS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
 
 # Operators whose rules must be tried above autograd.
 _EARLY: set[int] = set()
-# For each function seen: the plans that it may stand for, and whether its operands are swapped.
+# For each function seen: the overloads that it may stand for, and whether its operands are swapped.
 _CANDIDATES: dict[Any, tuple[tuple[OpSchema, ...], bool]] = {}
 
 
-def try_early(op: object) -> None:
+def try_above_autograd(op: object) -> None:
     _EARLY.add(id(op))
 
 
-def forget_calls() -> None:
+def clear_caches() -> None:
     """Drops all that was worked out from the rules."""
     _CANDIDATES.clear()
+    clear_routes()
     SHORTCUTS.clear()
 
 
@@ -86,7 +88,7 @@ def _find_shortcut(function: Any, *types: type) -> Shortcut | None:
     try:
         bound, named = arguments_for(rules[0], schema, bound, named)
     except DispatchError:
-        # The rule does not take one of the arguments, which the long way reports with its value.
+        # The rule does not take one of the arguments, which `try_rules` reports with its value.
         return None
     if named or len(bound) < len(args):
         return None
@@ -111,8 +113,7 @@ def packet_of_operator(function: object) -> Any:
     return function
 
 
-def match(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
-    """The call in the terms that its rules are written in, or None if it can have none."""
+def _candidates(function: Any) -> tuple[tuple[OpSchema, ...], bool]:
     entry = _CANDIDATES.get(function)
     if entry is None:
         # A Python function that names its operator calls that operator itself.
@@ -121,11 +122,18 @@ def match(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
         )
         found = overloads(packet_of_operator(direct)) or ()
         swapped = _OPERATORS.get(getattr(function, "__name__", ""), ("", False))[1]
-        entry = _CANDIDATES[function] = (
-            tuple(schema_of(op) for op in found if id(op) in _EARLY),
-            swapped,
-        )
-    schemas, swapped = entry
+        schemas = tuple(schema_of(op) for op in found if id(op) in _EARLY)
+        entry = _CANDIDATES[function] = schemas, swapped
+    return entry
+
+
+def may_have_rule(function: Any) -> bool:
+    return bool(_candidates(function)[0] or RULES.rules(function))
+
+
+def match(function: Any, args: Args, kwargs: Kwargs) -> Call | None:
+    """The call in the terms that its rules are written in, or None if it can have none."""
+    schemas, swapped = _candidates(function)
     for schema in schemas:
         bound = _bound(schema, args[::-1] if swapped else args, kwargs)
         if bound is not None:

@@ -12,9 +12,10 @@ import torch
 from ..._core.op_schema import schema_of
 from ..._core.rules import Rule, drop_default, name_of, operator_rules
 from ...errors import DefinitionError
-from ..wrapper_base import SPECS, WrapperBase, see_functions
+from ..spec import SPECS, enable_torch_function
+from ..wrapper_base import WrapperBase
 from . import overload_matching
-from .rule_call import RULES
+from .rule_table import RULES
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -64,14 +65,13 @@ def rule_decorator(
             pairs += found
         RULES.add(pairs)
         for op in early:
-            overload_matching.try_early(op)
-        overload_matching.forget_calls()
+            overload_matching.try_above_autograd(op)
+        overload_matching.clear_caches()
         for spec in SPECS:
-            spec.routes.clear()
             if any(issubclass(cls, WrapperBase) and issubclass(spec.cls, cls) for cls in classes):
                 spec.has_rules = True
                 if early:
-                    see_functions(spec)
+                    enable_torch_function(spec)
         return fn
 
     return register

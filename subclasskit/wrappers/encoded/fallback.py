@@ -8,14 +8,15 @@ from typing import Any
 import torch
 
 from ..._core.op_schema import Args, Kwargs, OpSchema
-from ..._core.pytree import map_tensors, tensors_in
+from ..._core.protocols import WrapperTensor
+from ..._core.pytree import leaf_tensors, map_tensors, tensors_in
 from ...errors import DispatchError
-from ..interop.resharding import leaves
-from ..wrapper_base import WrapperBase, become, is_encoded, meta_of, tensor_fields, view_base
-from .fallback_tracking import report
+from ..spec import WrapperSpec
+from ..wrapper_base import WrapperBase, is_encoded, meta_of, set_data_from, tensor_fields, view_base
+from .fallback_tracking import report_fallback
 from .mutation import encoded_like, require_fit, require_writable, store
-from .structural_ops import restrided
-from .views import laid_out, seen_as, value_of
+from .structural_ops import with_strides
+from .views import strided_copy, strided_view, value_of
 
 Tensor = torch.Tensor
 
@@ -30,12 +31,12 @@ _OVERWRITES = frozenset(f"aten::{name}_" for name in ("copy", "fill", "zero", "u
 _READS_MEMORY = frozenset(["aten::as_strided_copy", "aten::as_strided_scatter"])
 
 
-def run(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     operands = [t for t in tensors_in(args, kwargs) if is_encoded(t)]
     targets = [t for t in schema.targets(args, kwargs) if is_encoded(t)]
     for w in targets:
         require_writable(w, schema.op)
-    report(schema, operands[0])
+    report_fallback(schema, operands[0])
     if targets:
         return _write(schema, args, kwargs, operands, targets)
 
@@ -45,7 +46,7 @@ def run(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
         if schema.qualified_name in _READS_METADATA:
             return _blank(t)
         if schema.qualified_name in _READS_MEMORY:
-            return seen_as(_private_copy(view_base(t)), meta_of(t))
+            return strided_view(_private_copy(view_base(t)), meta_of(t))
         return value_of(t)
 
     return schema.call(*map_tensors(dense, args), **map_tensors(dense, kwargs))
@@ -53,14 +54,14 @@ def run(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
 
 def _blank(w: WrapperBase) -> Tensor:
     # Over another library's tensor the value may be of that class too, and only decoding tells.
-    if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaves(w)):
+    if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaf_tensors(w, through=WrapperTensor)):
         return _private_copy(w)
     return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
 
 
 def _private_copy(w: WrapperBase) -> Tensor:
     """The value in memory of its own, since `materialize` may return a field or a view of one."""
-    return laid_out(value_of(w), meta_of(w))
+    return strided_copy(value_of(w), meta_of(w))
 
 
 def _identity(w: WrapperBase) -> Hashable:
@@ -85,7 +86,7 @@ def _write(
             unread = alone and schema.qualified_name in _OVERWRITES
             bases[key] = base, _blank(w) if unread else _private_copy(base)
 
-    stand_ins: dict[int, Tensor] = {}
+    replacements: dict[int, Tensor] = {}
     for w in operands:
         written = bases.get(_identity(w))
         if written is None or meta_of(written[0]) != (w._sk_base or meta_of(w)):
@@ -94,21 +95,21 @@ def _write(
                     f"{schema.op} writes to one {w._sk_spec.name} through aliases that are laid "
                     "out differently.\nWrite to them one at a time."
                 )
-            stand_ins[id(w)] = value_of(w)
+            replacements[id(w)] = value_of(w)
         else:
             dense = written[1]
-            stand_ins[id(w)] = dense if w._sk_base is None else seen_as(dense, meta_of(w))
+            replacements[id(w)] = dense if w._sk_base is None else strided_view(dense, meta_of(w))
 
     def swap(t: Tensor) -> Tensor:
-        return stand_ins.get(id(t), t)
+        return replacements.get(id(t), t)
 
     result = schema.call(*map_tensors(swap, args), **map_tensors(swap, kwargs))
 
     for w in targets:
-        if w._sk_base is not None and stand_ins[id(w)].shape != w.shape:
+        if w._sk_base is not None and replacements[id(w)].shape != w.shape:
             raise DispatchError(
                 f"{schema.op} would resize a view of a {w._sk_spec.name} from {tuple(w.shape)} "
-                f"to {tuple(stand_ins[id(w)].shape)}.\nPass an `out` that has the result's shape."
+                f"to {tuple(replacements[id(w)].shape)}.\nPass an `out` that has the result's shape."
             )
     # Nothing changes until every target has been encoded.
     try:
@@ -123,6 +124,6 @@ def _write(
         if dense.shape == base.shape:
             store(base, new)
         else:
-            become(base, restrided(new, dense.stride()))
-    originals = {id(stand_ins[id(w)]): w for w in targets}
+            set_data_from(base, with_strides(new, dense.stride()))
+    originals = {id(replacements[id(w)]): w for w in targets}
     return map_tensors(lambda t: originals.get(id(t), t), result)

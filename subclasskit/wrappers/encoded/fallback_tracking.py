@@ -31,7 +31,7 @@ def _watched_by(*watchers: Counter[Any] | None) -> Iterator[None]:
         _compat.stash_obj_in_tls(_KEY, before)
 
 
-def unwatched() -> contextlib.AbstractContextManager[None]:
+def untracked() -> contextlib.AbstractContextManager[None]:
     return _watched_by()
 
 
@@ -50,7 +50,7 @@ def fallbacks() -> Iterator[Counter[Any]]:
         yield seen
 
 
-def report(schema: OpSchema, w: WrapperBase) -> None:
+def report_fallback(schema: OpSchema, w: WrapperBase) -> None:
     """Tells the watchers that `plan`'s operator is about to use the dense value of `w`."""
     watchers = _watchers()
     counters = [seen for seen in watchers if seen is not None]

@@ -12,18 +12,18 @@ import torch
 
 from ... import _compat
 from ...errors import DefinitionError
+from ..spec import WrapperSpec
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
-    WrapperSpec,
     can_wrap,
     field_values,
-    make,
+    make_wrapper,
     meta_of,
     tensor_fields,
     wrap_transparent,
 )
-from .fallback_tracking import unwatched
+from .fallback_tracking import untracked
 
 Tensor = torch.Tensor
 _META = torch.device("meta")
@@ -44,7 +44,7 @@ def _not_yet(wanted: str) -> Any:
 
 
 @functools.cache
-def _draft_class(cls: type[WrapperBase]) -> type[WrapperBase]:
+def _shapeless_class(cls: type[WrapperBase]) -> type[WrapperBase]:
     body: dict[str, Any] = {name: property(_not_yet(name)) for name in ("shape", "dtype", "ndim")}
     body |= {name: _not_yet(name) for name in ("size", "dim", "numel", "stride")}
     body |= {
@@ -58,9 +58,11 @@ def _draft_class(cls: type[WrapperBase]) -> type[WrapperBase]:
     return types.new_class(cls.__name__, (cls,), exec_body=lambda names: names.update(body))
 
 
-def draft(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
+def shapeless(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
     """A wrapper that holds the fields but has no shape yet, for the user's methods to run on."""
-    w = _compat.make_wrapper_subclass(_draft_class(spec.cls), (0,), device=device_of(spec, values))
+    w = _compat.make_wrapper_subclass(
+        _shapeless_class(spec.cls), (0,), device=device_of(spec, values)
+    )
     w.__dict__.update(values)
     return w
 
@@ -76,7 +78,7 @@ def decode(w: WrapperBase) -> Tensor:
     """What the user's `materialize` returns for a whole wrapper."""
     # Autocast would make the dtype of the value depend on where it is asked for.
     with _compat.DisableAutocast():
-        dense = type(w).materialize.__wrapped__(w)  # type: ignore[attr-defined]
+        dense = w._sk_spec.materialize(w)
     if not isinstance(dense, Tensor) or not can_wrap(dense):
         kind = f"{dense.layout} tensor" if isinstance(dense, Tensor) else type(dense).__name__
         raise DefinitionError(
@@ -88,47 +90,47 @@ def decode(w: WrapperBase) -> Tensor:
 
 def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
     """The form of the dense value: found on meta tensors if `materialize` runs there."""
-    w = draft(spec, values)
+    w = shapeless(spec, values)
     if any(map(_compat.is_fake, tensor_fields(w).values())):
-        with unwatched():
-            return _settled(decode(w))
+        with untracked():
+            return _dense_meta(decode(w))
     key = _key((spec, torch.get_default_dtype(), *field_values(w).values()))
-    form = _KNOWN.get(key)
-    if form is None:
+    meta = _KNOWN.get(key)
+    if meta is None:
         # The user's modes must not take this for work, or wrap what it makes.
-        with _compat.disable_current_modes(), torch.no_grad(), unwatched():
+        with _compat.disable_current_modes(), torch.no_grad(), untracked():
             # Whatever goes wrong here goes wrong again below if it is not meta's fault.
             with contextlib.suppress(Exception):
-                form = _settled(decode(draft(spec, _fields_on_meta(w))))
-            if form is None:
+                meta = _dense_meta(decode(shapeless(spec, _fields_on_meta(w))))
+            if meta is None:
                 return _by_decoding(w)
         if key is not None:
             if len(_KNOWN) >= _MOST_KNOWN:
                 _KNOWN.clear()
-            _KNOWN[key] = form
-    return form._replace(device=w.device)
+            _KNOWN[key] = meta
+    return meta._replace(device=w.device)
 
 
 def _by_decoding(w: WrapperBase) -> TensorMeta:
     try:
-        return _settled(decode(w))
+        return _dense_meta(decode(w))
     except Exception as error:
         shapes = ", ".join(f"{name} of {tuple(t.shape)}" for name, t in tensor_fields(w).items())
         error.add_note(f"{w._sk_spec.name}.materialize was run on {shapes}, to find its shape.")
         raise
 
 
-def _settled(dense: Tensor) -> TensorMeta:
+def _dense_meta(dense: Tensor) -> TensorMeta:
     """A whole wrapper has no gaps, overlaps or offset, whatever `materialize` returned."""
     stride = dense.stride()
     if not dense.is_contiguous():
-        stride = torch.empty_like(stand_in(meta_of(dense))).stride()
+        stride = torch.empty_like(meta_tensor(meta_of(dense))).stride()
     return TensorMeta(dense.shape, stride, dense.dtype, dense.device)
 
 
-def stand_in(form: TensorMeta) -> Tensor:
+def meta_tensor(meta: TensorMeta) -> Tensor:
     """A meta tensor with these sizes and strides."""
-    return torch.empty_strided(form.shape, form.stride, dtype=form.dtype, device=_META)
+    return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=_META)
 
 
 def _fields_on_meta(w: WrapperBase) -> dict[str, Any]:
@@ -137,13 +139,13 @@ def _fields_on_meta(w: WrapperBase) -> dict[str, Any]:
 
 def _on_meta(t: Tensor) -> Any:
     if not isinstance(t, WrapperBase):
-        return stand_in(meta_of(t)) if can_wrap(t) else t.to(_META)
+        return meta_tensor(meta_of(t)) if can_wrap(t) else t.to(_META)
     spec = t._sk_spec
     values = _fields_on_meta(t)
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
     base = t._sk_base and t._sk_base._replace(device=_META)
-    return make(spec, meta_of(t)._replace(device=_META), values, base)
+    return make_wrapper(spec, meta_of(t)._replace(device=_META), values, base)
 
 
 def _key(value: Any) -> Any:

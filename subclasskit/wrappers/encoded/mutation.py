@@ -14,13 +14,13 @@ from ..._core import fields
 from ...errors import DispatchError
 from ..wrapper_base import (
     WrapperBase,
-    become,
     can_wrap,
     field_values,
     inner_of,
     is_empty,
-    make,
+    make_wrapper,
     meta_of,
+    set_data_from,
     static_fields,
     tensor_fields,
     view_base,
@@ -46,8 +46,11 @@ def default_reencode(self: Any, dense: Tensor) -> Any:
 
 
 def is_writable(w: WrapperBase) -> bool:
-    cls: Any = w._sk_spec.cls
-    return hasattr(cls, "encode") or cls.reencode is not default_reencode
+    return w._sk_spec.defines("encode") or has_own_reencode(w)
+
+
+def has_own_reencode(w: WrapperBase) -> bool:
+    return w._sk_spec.cls.reencode is not default_reencode
 
 
 def require_writable(w: WrapperBase, writer: object) -> None:
@@ -76,10 +79,10 @@ def encoded_like(w: WrapperBase, dense: Tensor) -> WrapperBase:
             f"{spec.name} encoded a value of shape {tuple(dense.shape)} as one of shape "
             f"{tuple(new.shape)}.\nMake its encode and materialize agree."
         )
-    return make(spec, meta_of(new)._replace(dtype=dense.dtype), field_values(new))
+    return make_wrapper(spec, meta_of(new)._replace(dtype=dense.dtype), field_values(new))
 
 
-def misfit(w: WrapperBase, new: WrapperBase) -> str | None:
+def mismatched_field(w: WrapperBase, new: WrapperBase) -> str | None:
     """The name of a field that keeps `new` from being stored in the memory of `w`."""
     old, now = w.__dict__, new.__dict__
     for name in w._sk_spec.static_names:
@@ -92,7 +95,7 @@ def misfit(w: WrapperBase, new: WrapperBase) -> str | None:
 
 
 def require_fit(w: WrapperBase, new: WrapperBase) -> None:
-    name = misfit(w, new)
+    name = mismatched_field(w, new)
     if name is not None:
         cls = w._sk_spec.name
         raise DispatchError(
@@ -191,4 +194,4 @@ def converted(w: WrapperBase, value: Tensor) -> WrapperBase:
 
 def assign(w: WrapperBase, value: Tensor) -> None:
     """What `w.data = value` does: `w` keeps its class and identity, and leaves its old memory."""
-    become(w, converted(w, torch.ops.aten.detach.default(value)))
+    set_data_from(w, converted(w, torch.ops.aten.detach.default(value)))

@@ -16,18 +16,19 @@ from ..._compat import callers
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors
 from ...errors import DispatchError
+from ..spec import WrapperSpec
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
-    become,
     field_values,
     is_encoded,
-    make,
+    make_wrapper,
     meta_of,
+    set_data_from,
     tensor_fields,
 )
-from .meta_inference import stand_in
-from .mutation import assign, follows_casts, misfit, store
+from .meta_inference import meta_tensor
+from .mutation import assign, follows_casts, mismatched_field, store
 from .views import lazy_view, meta_view, view_from_meta
 
 Tensor = torch.Tensor
@@ -44,14 +45,14 @@ def _copied(w: WrapperBase, options: Kwargs, copy: Callable[..., Tensor]) -> Any
     if dtype != w.dtype and not (same_kind and dtype.itemsize > 1):
         return NotImplemented
 
-    form, base = meta_of(w), w._sk_base
+    meta, base = meta_of(w), w._sk_base
     layout = options.get("memory_format") or torch.preserve_format
     if base is not None or layout != torch.preserve_format:
-        stride = torch.empty_like(stand_in(form), memory_format=layout).stride()
+        stride = torch.empty_like(meta_tensor(meta), memory_format=layout).stride()
         # A view keeps the encoding only if it is all of its base, and is to stay as it lies.
-        if base is not None and (stride != form.stride or not _spans(form, base)):
+        if base is not None and (stride != meta.stride or not _spans(meta, base)):
             return NotImplemented
-        form = form._replace(stride=stride)
+        meta = meta._replace(stride=stride)
 
     def field_dtype(field: Tensor) -> torch.dtype:
         if dtype == w.dtype or not follows_casts(field):
@@ -64,13 +65,13 @@ def _copied(w: WrapperBase, options: Kwargs, copy: Callable[..., Tensor]) -> Any
     # "cuda" has become "cuda:0" by now.
     device = next(iter(fields.values())).device
     base = base and base._replace(dtype=dtype, device=device)
-    return make(
-        w._sk_spec, form._replace(dtype=dtype, device=device), field_values(w) | fields, base
+    return make_wrapper(
+        w._sk_spec, meta._replace(dtype=dtype, device=device), field_values(w) | fields, base
     )
 
 
-def _spans(form: TensorMeta, base: TensorMeta) -> bool:
-    return form[2:] == base[2:] and math.prod(form.shape) == math.prod(base.shape)
+def _spans(meta: TensorMeta, base: TensorMeta) -> bool:
+    return meta[2:] == base[2:] and math.prod(meta.shape) == math.prod(base.shape)
 
 
 def _to_copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -94,25 +95,25 @@ def _empty_like(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     return _copied(w, kwargs, blank)
 
 
-def restrided(w: WrapperBase, stride: tuple[int, ...]) -> WrapperBase:
+def with_strides(w: WrapperBase, stride: tuple[int, ...]) -> WrapperBase:
     """The same whole wrapper, saying that its value lies in another order."""
-    return make(w._sk_spec, meta_of(w)._replace(stride=tuple(stride)), field_values(w))
+    return make_wrapper(w._sk_spec, meta_of(w)._replace(stride=tuple(stride)), field_values(w))
 
 
 def _new_empty_strided(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """Autograd stores a gradient by copying it into one of these, so an encoded one needs it."""
     w, size, stride = args
-    if not hasattr(w, "encode_grad") or w._sk_base is not None or tuple(size) != w.shape:
+    if not w._sk_spec.defines("encode_grad") or w._sk_base is not None or tuple(size) != w.shape:
         return NotImplemented
     copy = _to_copy(schema, args, kwargs) if _compat.in_backward() else NotImplemented
-    return copy if copy is NotImplemented else restrided(copy, stride)
+    return copy if copy is NotImplemented else with_strides(copy, stride)
 
 
 def _copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     w, source = args[:2]
     if not isinstance(source, WrapperBase) or source._sk_spec is not w._sk_spec:
         return NotImplemented
-    if w.shape != source.shape or misfit(w, source):
+    if w.shape != source.shape or mismatched_field(w, source):
         return NotImplemented
     if w.dtype != source.dtype and not (w.is_floating_point() and source.is_floating_point()):
         return NotImplemented
@@ -126,8 +127,8 @@ def _copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_dense_in(w: WrapperBase, base: TensorMeta) -> bool:
-    form = meta_of(w)
-    return _spans(form, base) and torch.empty_like(stand_in(form)).stride() == form.stride
+    meta = meta_of(w)
+    return _spans(meta, base) and torch.empty_like(meta_tensor(meta)).stride() == meta.stride
 
 
 def _set(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -143,9 +144,9 @@ def _set(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
 
 def _reshape_in_place(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """`t_`, `squeeze_` and their kin turn the wrapper into a lazy view of what it was."""
-    w, meta = args[0], meta_view(args[0])
-    schema.call(meta, *map_tensors(lambda t: stand_in(meta_of(t)), args[1:]), **kwargs)
-    become(w, view_from_meta(w, meta))
+    w, on_meta = args[0], meta_view(args[0])
+    schema.call(on_meta, *map_tensors(lambda t: meta_tensor(meta_of(t)), args[1:]), **kwargs)
+    set_data_from(w, view_from_meta(w, on_meta))
     return w
 
 
@@ -155,7 +156,7 @@ def _each_field(schema: OpSchema, args: Args, kwargs: Kwargs) -> dict[str, Any]:
 
 def _pin_memory(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     w = args[0]
-    return make(
+    return make_wrapper(
         w._sk_spec, meta_of(w), field_values(w) | _each_field(schema, args, kwargs), w._sk_base
     )
 
@@ -192,7 +193,7 @@ _BY_NAME: dict[str, Handler] = {
 }
 
 
-def run(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """The result if this is a structural operator on an encoded wrapper, else NotImplemented."""
     if not args or not is_encoded(args[0]) or schema.has_out or schema.decompose:
         return NotImplemented

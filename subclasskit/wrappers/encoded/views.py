@@ -22,11 +22,11 @@ from ..wrapper_base import (
     inner_of,
     is_empty,
     is_encoded,
-    make,
+    make_wrapper,
     meta_of,
     view_base,
 )
-from .meta_inference import decode, stand_in
+from .meta_inference import decode, meta_tensor
 
 Tensor = torch.Tensor
 _T, _DETACH, _ALIAS = (
@@ -54,8 +54,8 @@ def value_of(w: WrapperBase) -> Tensor:
     if is_transposed(w):
         return dense.t()
     if is_encoded(dense) or dense.is_conj() or dense.is_neg() or dense.stride() != base.stride():
-        dense = laid_out(dense, meta_of(base))
-    return seen_as(dense, meta_of(w))
+        dense = strided_copy(dense, meta_of(base))
+    return strided_view(dense, meta_of(w))
 
 
 def fully_dense(t: Tensor) -> Tensor:
@@ -65,27 +65,27 @@ def fully_dense(t: Tensor) -> Tensor:
     return t
 
 
-def laid_out(dense: Tensor, form: TensorMeta) -> Tensor:
+def strided_copy(dense: Tensor, meta: TensorMeta) -> Tensor:
     """A copy of `dense` in memory of its own, with the strides of `form`."""
     while is_encoded(dense):
         dense = value_of(dense)
-    return dense.new_empty_strided(form.shape, form.stride).copy_(dense)
+    return dense.new_empty_strided(meta.shape, meta.stride).copy_(dense)
 
 
-def seen_as(dense: Tensor, form: TensorMeta) -> Tensor:
+def strided_view(dense: Tensor, meta: TensorMeta) -> Tensor:
     """The view with this form of a tensor that has no gaps or overlaps."""
-    if dense.dtype != form.dtype:
-        count = dense.numel() * dense.dtype.itemsize // form.dtype.itemsize
-        usable = count * form.dtype.itemsize // dense.dtype.itemsize
-        dense = dense.as_strided((usable,), (1,)).view(form.dtype)
-    view = dense.as_strided(form.shape, form.stride, dense.storage_offset() + form.offset)
-    if form.conj:
+    if dense.dtype != meta.dtype:
+        count = dense.numel() * dense.dtype.itemsize // meta.dtype.itemsize
+        usable = count * meta.dtype.itemsize // dense.dtype.itemsize
+        dense = dense.as_strided((usable,), (1,)).view(meta.dtype)
+    view = dense.as_strided(meta.shape, meta.stride, dense.storage_offset() + meta.offset)
+    if meta.conj:
         view = view.conj()
-    return _compat.neg_view(view) if form.neg else view
+    return _compat.neg_view(view) if meta.neg else view
 
 
-def transposed(form: TensorMeta) -> TensorMeta:
-    return TensorMeta(form.shape[::-1], form.stride[::-1], *form[2:])
+def transposed(meta: TensorMeta) -> TensorMeta:
+    return TensorMeta(meta.shape[::-1], meta.stride[::-1], *meta[2:])
 
 
 def is_transposed(w: WrapperBase) -> bool:
@@ -97,45 +97,45 @@ def is_transposed(w: WrapperBase) -> bool:
 def meta_view(w: WrapperBase) -> Tensor:
     """A meta tensor that sits in its storage as `w` sits in its base's value."""
     base = w._sk_base
-    return stand_in(meta_of(w)) if base is None else seen_as(stand_in(base), meta_of(w))
+    return meta_tensor(meta_of(w)) if base is None else strided_view(meta_tensor(base), meta_of(w))
 
 
-def view_with(w: WrapperBase, form: TensorMeta) -> WrapperBase:
+def view_with(w: WrapperBase, meta: TensorMeta) -> WrapperBase:
     """The view of `w`'s base with this form, which is a whole wrapper if it is all of the base."""
     base = w._sk_base or meta_of(w)
-    if not _is_all_of(form, base):
-        return as_view_of(make(w._sk_spec, form, field_values(w), base), w)
-    return as_view_of(make(w._sk_spec, form, field_values(w)), w)
+    if not _is_all_of(meta, base):
+        return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w), base), w)
+    return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w)), w)
 
 
-def _is_all_of(form: TensorMeta, base: TensorMeta) -> bool:
-    if len(form.shape) != len(base.shape) or form[2:] != base[2:] or form.shape != base.shape:
+def _is_all_of(meta: TensorMeta, base: TensorMeta) -> bool:
+    if len(meta.shape) != len(base.shape) or meta[2:] != base[2:] or meta.shape != base.shape:
         return False
     return all(
-        a == b or n == 1 for n, a, b in zip(base.shape, form.stride, base.stride, strict=True)
+        a == b or n == 1 for n, a, b in zip(base.shape, meta.stride, base.stride, strict=True)
     )
 
 
-def view_from_meta(w: WrapperBase, meta: Tensor) -> WrapperBase:
+def view_from_meta(w: WrapperBase, on_meta: Tensor) -> WrapperBase:
     """The view of `w`'s base that a view of `meta_view(w)` describes."""
-    form, base = meta_of(meta)._replace(device=w.device), w._sk_base or meta_of(w)
-    if meta.numel():
-        last = form.offset + sum((n - 1) * s for n, s in zip(form.shape, form.stride, strict=True))
-        if (last + 1) * form.dtype.itemsize > math.prod(base.shape) * base.dtype.itemsize:
+    meta, base = meta_of(on_meta)._replace(device=w.device), w._sk_base or meta_of(w)
+    if on_meta.numel():
+        last = meta.offset + sum((n - 1) * s for n, s in zip(meta.shape, meta.stride, strict=True))
+        if (last + 1) * meta.dtype.itemsize > math.prod(base.shape) * base.dtype.itemsize:
             raise DispatchError(
-                f"A view of shape {tuple(form.shape)} reaches past the end of a "
+                f"A view of shape {tuple(meta.shape)} reaches past the end of a "
                 f"{w._sk_spec.name} of shape {tuple(base.shape)}, whose memory cannot grow.\n"
                 "Call sk.materialize on it first."
             )
-    return view_with(w, form)
+    return view_with(w, meta)
 
 
 def lazy_view(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """Runs a view operator without decoding anything."""
     w, op = args[0], schema.op
     if op is _DETACH or op is _ALIAS:
-        return as_view_of(make(w._sk_spec, meta_of(w), field_values(w), w._sk_base), w)
+        return as_view_of(make_wrapper(w._sk_spec, meta_of(w), field_values(w), w._sk_base), w)
     if op is _T and w.dim() == 2:
         return view_with(w, transposed(meta_of(w)))
     views = schema.call(meta_view(w), *args[1:], **kwargs)
-    return map_tensors(lambda meta: view_from_meta(w, meta), views)
+    return map_tensors(lambda on_meta: view_from_meta(w, on_meta), views)

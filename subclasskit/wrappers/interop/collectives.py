@@ -6,7 +6,6 @@ fallback would hand it a temporary copy and lose the result.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,45 +16,20 @@ from ..._compat import callers, distributed
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors, tensors_in
 from ...errors import DispatchError
-from ..dispatch.rule_call import has_rule
-from ..encoded.fallback_tracking import report
+from ..dispatch.resolution import EARLY, Step, register_steps
+from ..dispatch.rule_table import has_rule
+from ..encoded.fallback_tracking import report_fallback
 from ..encoded.mutation import require_writable
 from ..encoded.views import fully_dense
-from ..wrapper_base import (
-    WrapperBase,
-    WrapperSpec,
-    is_encoded,
-    is_lazy_view,
-    static_fields,
-    unwrap_transparent,
-)
+from ..spec import WrapperSpec
+from ..wrapper_base import WrapperBase, is_encoded, is_lazy_view, static_fields, unwrap_transparent
 from .rank_agreement import deep_statics, ranks_agree
 from .resharding import copy_exactly, leaves
 
 Tensor = torch.Tensor
-Route = Callable[[WrapperSpec, OpSchema, Args, Kwargs], Any]
 
 # Waiting for one of these could block the send that the other rank is waiting for.
 _RECEIVES = frozenset(["recv_", "recv_any_source_", "irecv", "batch_p2p_ops"])
-
-
-def route_for(spec: WrapperSpec, schema: OpSchema, usual: Route) -> Route | None:
-    """What handles this operator because of torch.distributed, or None if nothing has to."""
-    name = schema.qualified_name
-    if name == "aten::cat":
-        return functools.partial(_cat, usual)
-    if name == "aten::copy_" and not spec.transparent:
-        return functools.partial(_copy, usual)
-    if has_rule(spec, schema.op):
-        return None
-    if name == "aten::split" and not spec.transparent:
-        return functools.partial(_split, usual)
-    if name == "fsdp::chunk_cat":
-        return _on_values
-    writes = bool(schema.written) or schema.name in _RECEIVES
-    if name.startswith("c10d::") or (name.startswith("_c10d_functional::") and writes):
-        return _collective
-    return None
 
 
 def _on_values(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -63,11 +37,15 @@ def _on_values(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) 
     return schema.call(*map_tensors(fully_dense, args), **kwargs)
 
 
-def _cat(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    return (usual if callers.ddp_broadcast() is None else _on_values)(spec, schema, args, kwargs)
+def _cat(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    return (
+        NotImplemented
+        if callers.ddp_broadcast() is None
+        else _on_values(spec, schema, args, kwargs)
+    )
 
 
-def _split(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+def _split(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     if callers.in_distribute_module():
         raise DispatchError(
             f"Tensor parallelism would replace a {spec.name} of shape {tuple(args[0].shape)} by "
@@ -77,10 +55,10 @@ def _split(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs
     if callers.in_distribute_tensor():
         # It scatters the pieces from a list of lists, where the dispatcher does not look.
         return _on_values(spec, schema, args, kwargs)
-    return usual(spec, schema, args, kwargs)
+    return NotImplemented
 
 
-def _copy(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+def _copy(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     target, source = args[:2]
     if is_encoded(target):
         broadcast = callers.ddp_broadcast()
@@ -91,7 +69,7 @@ def _copy(usual: Route, spec: WrapperSpec, schema: OpSchema, args: Args, kwargs:
         sliced = alike and (is_lazy_view(target) or is_lazy_view(source))
         if sliced and not has_rule(spec, schema.op) and copy_exactly(target, source):
             return target
-    return usual(spec, schema, args, kwargs)
+    return NotImplemented
 
 
 def _broadcast_fields(w: WrapperBase, group: Any, source: int) -> None:
@@ -155,7 +133,7 @@ def _collective(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs)
         if id(core) not in sent:
             sent[id(core)] = core
             if is_encoded(core):
-                report(schema, core)
+                report_fallback(schema, core)
                 sent[id(core)] = fully_dense(core).clone(memory_format=torch.contiguous_format)
         given[id(sent[id(core)])] = t
         return sent[id(core)]
@@ -167,3 +145,28 @@ def _collective(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs)
         for w in targets:
             w.copy_(sent[id(w)])
     return map_tensors(lambda t: given.get(id(t), t), result)
+
+
+def _is_collective(spec: WrapperSpec, schema: OpSchema) -> bool:
+    namespace = schema.qualified_name.partition("::")[0]
+    writes = bool(schema.written) or schema.name in _RECEIVES
+    communicates = namespace == "c10d" or (namespace == "_c10d_functional" and writes)
+    return communicates and not has_rule(spec, schema.op)
+
+
+def _only(name: str, *, encoded: bool = False, over_rules: bool = False) -> Callable[..., bool]:
+    return lambda spec, schema: (
+        schema.qualified_name == name
+        and not (encoded and spec.transparent)
+        and (over_rules or not has_rule(spec, schema.op))
+    )
+
+
+register_steps(
+    Step("DDP's bucket", EARLY, _only("aten::cat", over_rules=True), _cat),
+    Step("copy between ranks", EARLY, _only("aten::copy_", encoded=True, over_rules=True), _copy),
+    Step("DTensor's scatter", EARLY, _only("aten::split", encoded=True), _split),
+    Step("FSDP's bucket", EARLY, _only("fsdp::chunk_cat"), _on_values),
+    Step("collective", EARLY, _is_collective, _collective),
+    before="metadata",
+)

@@ -12,20 +12,19 @@ import torch
 
 from ... import _compat
 from ..._core import fields, registry
-from ..._core.protocols import OperatorRunner
-from ..dispatch.rule_call import RULES
+from ..dispatch.rule_table import RULES
 from ..encoded.meta_inference import device_of, infer
 from ..encoded.views import fully_dense
+from ..wrapper import Wrapper, extend_wrapper
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
-    WrapperSpec,
     inner_of,
-    iter_layers,
-    make,
+    make_wrapper,
     meta_of,
     static_fields,
     tensor_fields,
+    transparent_layers,
     wrap_transparent,
 )
 
@@ -68,14 +67,19 @@ def flatten(w: WrapperBase) -> tuple[list[str], Any]:
         return [w._sk_spec.inner], (statics,)
     base, view = w._sk_base, None
     if base is not None:
-        form = meta_of(w)
-        view = (_order(base), base.dtype, form.offset, form.conj, form.neg)
+        meta = meta_of(w)
+        view = (_order(base), base.dtype, meta.offset, meta.conj, meta.neg)
     return list(tensor_fields(w)), (statics, w.dtype, view)
 
 
 def unflatten(
-    spec: WrapperSpec, inner: Mapping[str, Tensor], context: Any, shape: Any, stride: Any
+    cls: Any,
+    inner: Mapping[str, Tensor],
+    context: Any,
+    outer_size: Any = None,
+    outer_stride: Any = None,
 ) -> WrapperBase:
+    spec, shape, stride = cls._sk_spec, outer_size, outer_stride
     statics = [value.value if isinstance(value, _Static) else value for value in context[0]]
     values = dict(zip(spec.static_names, statics, strict=True))
     if spec.transparent:
@@ -83,30 +87,30 @@ def unflatten(
     values |= {name: inner.get(name) for name in spec.tensor_names}
     _, dtype, view = context
     if view is None and (shape is None or stride is None):
-        return make(spec, infer(spec, values)._replace(dtype=dtype), values)
-    form = TensorMeta(shape, stride, dtype, device_of(spec, values))
+        return make_wrapper(spec, infer(spec, values)._replace(dtype=dtype), values)
+    meta = TensorMeta(shape, stride, dtype, device_of(spec, values))
     if view is None:
         # The compiler gives a wrapper inside another its concrete sizes, even if its fields vary.
         if not _varies(shape) and any(_varies(t.shape) for t in inner.values()):
             shape = infer(spec, values).shape
-            form = form._replace(shape=shape, stride=_strides(shape, _order(form)))
-        return make(spec, form, values)
+            meta = meta._replace(shape=shape, stride=_strides(shape, _order(meta)))
+        return make_wrapper(spec, meta, values)
 
     order, base_dtype, offset, conj, neg = view
     # A graph returns symbolic sizes and strides but no offset, so a view that leaves it fixes one.
     offset = int(offset)
     base_shape = infer(spec, values).shape
-    base = TensorMeta(base_shape, _strides(base_shape, order), base_dtype, form.device)
-    return make(spec, form._replace(offset=offset, conj=conj, neg=neg), values, base)
+    base = TensorMeta(base_shape, _strides(base_shape, order), base_dtype, meta.device)
+    return make_wrapper(spec, meta._replace(offset=offset, conj=conj, neg=neg), values, base)
 
 
 def _varies(shape: Sequence[Any]) -> bool:
     return any(isinstance(size, torch.SymInt) for size in shape)
 
 
-def _order(form: TensorMeta) -> tuple[int, ...]:
+def _order(meta: TensorMeta) -> tuple[int, ...]:
     """The dimensions, from the one that moves fastest in memory."""
-    return tuple(sorted(range(len(form.shape)), key=lambda d: (form.stride[d], form.shape[d] != 1)))
+    return tuple(sorted(range(len(meta.shape)), key=lambda d: (meta.stride[d], meta.shape[d] != 1)))
 
 
 def _strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
@@ -116,14 +120,18 @@ def _strides(shape: Sequence[Any], order: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def alias_stand_in(w: WrapperBase, storage: torch.UntypedStorage) -> None:
-    """The compiler tells its stand-in for a wrapper whose memory the real one shares."""
+def set_(w: Wrapper, *args: Any, **kwargs: Any) -> Any:
+    """`Tensor.set_`, by which the compiler tells a fake wrapper which storage the real one has."""
+    if not (args and isinstance(args[0], torch.UntypedStorage) and _compat.is_fake(w)):
+        return super(Wrapper, w).set_(*args, **kwargs)
+    storage = args[0]
     if storage.device != w.device:
         # It is the fake storage of the tensor inside, which a wrapper cannot be set to. All the
         # wrappers that are given it share one of their own instead.
         storage = vars(storage).setdefault("_sk_shells", w.untyped_storage())
     if w.untyped_storage() is not storage:
         _compat.set_storage(w, storage)
+    return w
 
 
 def cache_key(t: Tensor) -> str:
@@ -139,12 +147,7 @@ def cache_key(t: Tensor) -> str:
         ]
         # The graph has the user's code inlined, and nothing tells when that code, or what it
         # calls, has been edited. Such a graph is traced once in each process; its kernels are kept.
-        if (
-            not spec.transparent
-            or spec.has_rules
-            or hasattr(t, "merge")
-            or isinstance(t, OperatorRunner)
-        ):
+        if not spec.transparent or spec.has_rules or spec.defines("merge") or spec.runs_operators:
             parts += [_PROCESS, id(spec), sum(len(rules) for _, rules in RULES.entries.values())]
     elif hasattr(t, "__tensor_flatten__"):
         names, context = t.__tensor_flatten__()
@@ -159,8 +162,7 @@ def expected_tangent(w: WrapperBase) -> Tensor:
     Any gradient can be made plain, and a plain or missing one cannot be made anything else. So it
     is plain unless that would keep a class's rules from seeing it.
     """
-    layers = [layer for layer in iter_layers(w) if layer._sk_spec.transparent]
-    if any(layer._sk_spec.has_rules or isinstance(layer, OperatorRunner) for layer in layers):
+    if any(t._sk_spec.has_rules or t._sk_spec.runs_operators for t in transparent_layers(w)):
         return w
     dense = torch.ops.aten.detach.default(fully_dense(w))
     if not hasattr(dense, "__tensor_flatten__"):
@@ -173,7 +175,7 @@ def _no_inner_tensors() -> tuple[list[str], None]:
     return [], None
 
 
-def as_tangent(w: WrapperBase, context: Any, expected: Any) -> Tensor | None:
+def as_tangent(w: WrapperBase, context: Any, expected: Any = None) -> Tensor | None:
     """A gradient in the form that a compiled backward was traced for, or None if it cannot be."""
     spec = w._sk_spec if expected is None else getattr(expected, "_sk_spec", None)
     if spec is None:
@@ -182,4 +184,14 @@ def as_tangent(w: WrapperBase, context: Any, expected: Any) -> Tensor | None:
     if not spec.transparent:
         return None
     inner = inner_of(w) if w._sk_spec is spec else w
-    return unflatten(spec, {spec.inner: inner}, context, None, None)
+    return unflatten(spec.cls, {spec.inner: inner}, context)
+
+
+extend_wrapper(
+    __tensor_flatten__=flatten,
+    __tensor_unflatten__=classmethod(unflatten),
+    __coerce_tangent_metadata__=expected_tangent,
+    __coerce_same_metadata_as_tangent__=as_tangent,
+    _stable_hash_for_caching=cache_key,
+    set_=set_,
+)

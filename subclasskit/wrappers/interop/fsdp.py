@@ -13,20 +13,21 @@ from ..._compat import callers, distributed
 from ..._core import fields
 from ...errors import DispatchError
 from ..encoded.views import fully_dense
+from ..wrapper import extend_wrapper
 from ..wrapper_base import (
     WrapperBase,
     is_encoded,
     is_lazy_view,
-    iter_layers,
+    transparent_layers,
     unwrap_transparent,
-    wrap_transparent,
+    wrap_like,
 )
-from .fsdp_splitting import Joint, split
+from .fsdp_splitting import GatherPlan, split
 from .rank_agreement import deep_statics
 from .resharding import leaves, with_leaves
 
 Tensor = torch.Tensor
-Sent = tuple[tuple[Tensor, ...], Joint | None]
+Sent = tuple[tuple[Tensor, ...], GatherPlan | None]
 
 
 def new_zeros(self: WrapperBase, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +44,7 @@ def new_zeros(self: WrapperBase, *args: Any, **kwargs: Any) -> Any:
             "Encode the view's values as a wrapper of their own."
         )
     shard, request.owner._sk_joint = split(core, args[0][request.dim], request)
-    return _Unpadded(_covered_like(self, shard), awaits_copy=shard.numel() > 0)
+    return _Unpadded(wrap_like(shard, transparent_layers(self)), awaits_copy=shard.numel() > 0)
 
 
 class _Unpadded:
@@ -75,13 +76,6 @@ class _Unpadded:
         return _Unpadded(self.shard.pin_memory(), awaits_copy=False)
 
 
-def _covered_like(w: WrapperBase, core: Tensor) -> Tensor:
-    for layer in reversed(list(iter_layers(w))):
-        if layer._sk_spec.transparent:
-            core = wrap_transparent(layer._sk_spec, core, layer.__dict__)
-    return core
-
-
 def _has_hooks_of_its_own(core: Tensor) -> bool:
     return not isinstance(core, WrapperBase) and hasattr(core, "fsdp_pre_all_gather")
 
@@ -97,10 +91,10 @@ def pre_all_gather(self: WrapperBase) -> Callable[..., Any]:
         return core.fsdp_pre_all_gather
     frame = callers.fsdp_caller()
     owner = frame and callers.fsdp_owner(frame)
-    joint: Joint | None = getattr(owner, "_sk_joint", None)
-    if joint is None or not is_encoded(core) or core._sk_spec is not joint.skeleton._sk_spec:
+    plan: GatherPlan | None = getattr(owner, "_sk_joint", None)
+    if plan is None or not is_encoded(core) or core._sk_spec is not plan.skeleton._sk_spec:
         return functools.partial(_send_values, core)
-    return functools.partial(_send_fields, core, joint, distributed.fsdp_compute_dtype(owner))
+    return functools.partial(_send_fields, core, plan, distributed.fsdp_compute_dtype(owner))
 
 
 def _cast(t: Tensor, dtype: torch.dtype | None) -> Tensor:
@@ -123,18 +117,20 @@ def _send_values(
     return (_padded(_cast(fully_dense(shard), policy.param_dtype), rows),), None
 
 
-def _send_fields(shard: WrapperBase, joint: Joint, dtype: torch.dtype | None, mesh: Any) -> Sent:
+def _send_fields(
+    shard: WrapperBase, plan: GatherPlan, dtype: torch.dtype | None, mesh: Any
+) -> Sent:
     flat = [leaf.reshape(-1) for leaf in leaves(_cast(shard, dtype))]
-    resized = is_lazy_view(shard) or [len(leaf) for leaf in flat] != joint.own
+    resized = is_lazy_view(shard) or [len(leaf) for leaf in flat] != plan.own
     if not shard.numel():
         flat = [leaf[:0] for leaf in flat]
-    elif resized or not fields.equal(deep_statics(shard), joint.statics):
+    elif resized or not fields.equal(deep_statics(shard), plan.statics):
         raise DispatchError(
             f"The {'sizes of the' if resized else 'static'} fields of a sharded "
             f"{shard._sk_spec.name} have changed since fully_shard, so its shards no longer join."
             "\nLoad its value before sharding, or let them follow from its shape alone."
         )
-    return tuple(map(_padded, flat, joint.padded)), joint
+    return tuple(map(_padded, flat, plan.padded)), plan
 
 
 def post_all_gather(
@@ -147,20 +143,28 @@ def post_all_gather(
 ) -> tuple[Tensor, Sequence[Tensor]] | None:
     """The whole parameter, over the memory of `outputs`, which FSDP2 frees and fills again."""
     core: Any = unwrap_transparent(self)
+    layers = transparent_layers(self)
     if _has_hooks_of_its_own(core):
         if out is not None:
             return core.fsdp_post_all_gather(
                 outputs, metadata, param_dtype, out=unwrap_transparent(out)
             )
         gathered, owned = core.fsdp_post_all_gather(outputs, metadata, param_dtype)
-        return _covered_like(self, gathered), owned
+        return wrap_like(gathered, layers), owned
     if out is not None:
         return None
     if metadata is None:
-        return _covered_like(self, outputs[0]), ()
+        return wrap_like(outputs[0], layers), ()
     skeleton: Any = _cast(metadata.skeleton, param_dtype)
     joined = [
         flat[: leaf.numel()].view(leaf.shape)
         for flat, leaf in zip(outputs, leaves(skeleton), strict=True)
     ]
-    return _covered_like(self, with_leaves(skeleton, joined)), ()
+    return wrap_like(with_leaves(skeleton, joined), layers), ()
+
+
+extend_wrapper(
+    new_zeros=new_zeros,
+    fsdp_pre_all_gather=property(pre_all_gather),
+    fsdp_post_all_gather=post_all_gather,
+)

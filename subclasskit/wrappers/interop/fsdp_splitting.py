@@ -14,9 +14,15 @@ import torch
 
 from ..._compat.callers import ShardRequest
 from ...errors import DispatchError
-from ..encoded.mutation import converted, default_reencode, encoded_like, is_writable
+from ..encoded.mutation import (
+    converted,
+    default_reencode,
+    encoded_like,
+    has_own_reencode,
+    is_writable,
+)
 from ..encoded.views import fully_dense
-from ..wrapper_base import WrapperBase, field_values, make, meta_of, tensor_fields
+from ..wrapper_base import WrapperBase, field_values, make_wrapper, meta_of, tensor_fields
 from .rank_agreement import deep_statics, ranks_agree
 from .resharding import Span, leaves, slicings, transplanted, with_leaves
 
@@ -29,7 +35,7 @@ _NOISE = 1e-6
 _ROUNDING = 0.25
 
 
-class Joint(NamedTuple):
+class GatherPlan(NamedTuple):
     """How the leaves of all the shards, laid end to end, make the whole wrapper."""
 
     # The whole wrapper, on the meta device.
@@ -41,11 +47,13 @@ class Joint(NamedTuple):
     statics: list[Any]
 
 
-def split(w: WrapperBase, size: int, request: ShardRequest) -> tuple[WrapperBase, Joint | None]:
+def split(
+    w: WrapperBase, size: int, request: ShardRequest
+) -> tuple[WrapperBase, GatherPlan | None]:
     """This rank's shard of the whole wrapper `w`, which is cut every `size` rows."""
     name, dim = w._sk_spec.name, request.dim
     refuse = functools.partial(_refuse, w, request)
-    if hasattr(w, "encode_grad"):
+    if w._sk_spec.defines("encode_grad"):
         refuse(f"{name} keeps its gradient encoded, and FSDP reduces dense rows")
     if request.trainable and not is_writable(w):
         refuse(f"it requires grad, and {name} has no encode for an optimizer to write through")
@@ -75,7 +83,7 @@ def split(w: WrapperBase, size: int, request: ShardRequest) -> tuple[WrapperBase
         return _contiguous(shard), None
     skeleton = with_leaves(w, [leaf.to("meta") for leaf in leaves(w)])
     padded, own = [shape.numel() for shape in shapes[0]], [t.numel() for t in leaves(shard)]
-    return _contiguous(shard), Joint(skeleton, padded, own, deep_statics(shard))
+    return _contiguous(shard), GatherPlan(skeleton, padded, own, deep_statics(shard))
 
 
 def _refuse(
@@ -102,7 +110,7 @@ def _encoded(w: WrapperBase, dense: Tensor) -> WrapperBase:
     for name, old in tensor_fields(w).items():
         if isinstance(old, WrapperBase) and values[name] is not None:
             values[name] = converted(old, values[name])
-    return make(w._sk_spec, meta_of(new)._replace(dtype=dense.dtype), values)
+    return make_wrapper(w._sk_spec, meta_of(new)._replace(dtype=dense.dtype), values)
 
 
 def _error(w: WrapperBase, wanted: Tensor) -> float:
@@ -125,7 +133,7 @@ def _sliced(w: WrapperBase, span: Span, wanted: Tensor | None) -> WrapperBase | 
         return transplanted(template, 0, w, span)
 
     def guesses() -> Iterator[Callable[[], WrapperBase | None]]:
-        if hasattr(w, "encode"):
+        if w._sk_spec.defines("encode"):
             yield like_a_new_encoding
         for cut in slicings(w, span):
             yield functools.partial(with_leaves, w, cut, resized=True)
@@ -144,7 +152,7 @@ def _encoded_again(
     w: WrapperBase, wanted: Tensor, refuse: Callable[..., NoReturn]
 ) -> tuple[WrapperBase, float]:
     name, shape = w._sk_spec.name, tuple(wanted.shape)
-    if not hasattr(w, "encode"):
+    if not w._sk_spec.defines("encode"):
         refuse(f"no slices of its fields give a part of its value, and {name} has no encode")
     try:
         piece = _encoded(w, wanted.clone())
@@ -190,7 +198,7 @@ def _try_on_random_values(
     """
     dim, random = request.dim, torch.Generator().manual_seed(0)
     try:
-        if hasattr(w, "encode"):
+        if w._sk_spec.defines("encode"):
             values = torch.randn(_shape_with(w, dim, 2 * size), generator=random, device="cpu")
             probe = _encoded(w, (8 * values).to(request.device, w.dtype))
         else:
@@ -201,10 +209,9 @@ def _try_on_random_values(
         return False
     spans = [Span(dim, 0, size), Span(dim, size, min(size, probe.shape[dim] - size))]
     first, second = (_sliced(probe, span, dense.narrow(*span)) for span in spans)
-    if hasattr(w, "encode") and (request.trainable or w.is_meta):
+    if w._sk_spec.defines("encode") and (request.trainable or w.is_meta):
         _encoded_again(probe, dense.narrow(*spans[1]), refuse)
-    has_own_reencode = getattr(type(w), "reencode", None) is not default_reencode
-    if second is not None and request.trainable and has_own_reencode:
+    if second is not None and request.trainable and has_own_reencode(w):
         _try_own_reencode(probe, second, spans[1], refuse)
     return first is not None and second is not None
 
@@ -241,7 +248,7 @@ def _empty(
     rows, shape = like.shape[dim], _shape_with(like, dim, 0)
     none = [(t[:0] if t.dim() and len(t) == rows else t).clone() for t in leaves(like)]
     values = field_values(with_leaves(like, none))
-    empty = make(like._sk_spec, meta_of(like)._replace(shape=shape), values)
+    empty = make_wrapper(like._sk_spec, meta_of(like)._replace(shape=shape), values)
     try:
         dense = fully_dense(empty)
         if is_writable(empty):
@@ -269,4 +276,4 @@ def _lie_end_to_end(w: WrapperBase, shapes: list[list[torch.Size]]) -> bool:
 
 def _contiguous(w: WrapperBase) -> WrapperBase:
     stride = torch.empty(w.shape, device="meta").stride()
-    return make(w._sk_spec, meta_of(w)._replace(stride=stride), field_values(w))
+    return make_wrapper(w._sk_spec, meta_of(w)._replace(stride=stride), field_values(w))

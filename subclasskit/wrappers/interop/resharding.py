@@ -7,6 +7,7 @@ shapes, and whoever uses a guess first decodes it and compares.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,12 +15,14 @@ from typing import NamedTuple
 import torch
 
 from ... import _compat
+from ..._core.protocols import WrapperTensor
+from ..._core.pytree import leaf_tensors
 from ..encoded.meta_inference import device_of, infer
 from ..encoded.views import fully_dense
 from ..wrapper_base import (
     WrapperBase,
     field_values,
-    make,
+    make_wrapper,
     meta_of,
     tensor_fields,
     view_base,
@@ -27,19 +30,14 @@ from ..wrapper_base import (
 )
 
 Tensor = torch.Tensor
+# Another library's tensor in a field is sent and sliced as one tensor.
+leaves = functools.partial(leaf_tensors, through=WrapperTensor)
 
 
 class Span(NamedTuple):
     dim: int
     start: int
     length: int
-
-
-def leaves(t: Tensor) -> list[Tensor]:
-    """The tensors that hold the data of `t`, through every level of wrappers."""
-    if not isinstance(t, WrapperBase):
-        return [t]
-    return [leaf for field in tensor_fields(t).values() for leaf in leaves(field)]
 
 
 def with_leaves(w: WrapperBase, new: list[Tensor], *, resized: bool = False) -> WrapperBase:
@@ -53,10 +51,10 @@ def with_leaves(w: WrapperBase, new: list[Tensor], *, resized: bool = False) -> 
         if spec.transparent:
             return wrap_transparent(spec, values[spec.inner], values)
         if resized:
-            return make(spec, infer(spec, values)._replace(dtype=t.dtype), values)
+            return make_wrapper(spec, infer(spec, values)._replace(dtype=t.dtype), values)
         device = device_of(spec, values)
         base = t._sk_base and t._sk_base._replace(device=device)
-        return make(spec, meta_of(t)._replace(device=device), values, base)
+        return make_wrapper(spec, meta_of(t)._replace(device=device), values, base)
 
     return over(w)
 
@@ -103,12 +101,12 @@ def slicings(w: WrapperBase, span: Span) -> Iterator[list[Tensor]]:
 
 def _span_of(w: WrapperBase, dim: int) -> Span | None:
     """The range along `dim` that `w` shows of its base, if it is such a slice and no more."""
-    form, base = meta_of(w), w._sk_base or meta_of(w)
-    if form.stride != base.stride or (form.dtype, form.conj, form.neg) != (base.dtype, *base[5:]):
+    meta, base = meta_of(w), w._sk_base or meta_of(w)
+    if meta.stride != base.stride or (meta.dtype, meta.conj, meta.neg) != (base.dtype, *base[5:]):
         return None
-    start, rest = divmod(form.offset, base.stride[dim])
-    others = all(form.shape[d] == base.shape[d] for d in range(w.dim()) if d != dim)
-    return Span(dim, start, form.shape[dim]) if others and not rest else None
+    start, rest = divmod(meta.offset, base.stride[dim])
+    others = all(meta.shape[d] == base.shape[d] for d in range(w.dim()) if d != dim)
+    return Span(dim, start, meta.shape[dim]) if others and not rest else None
 
 
 def copy_exactly(target: WrapperBase, source: WrapperBase) -> bool:

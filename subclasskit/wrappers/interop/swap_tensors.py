@@ -10,11 +10,11 @@ from typing import Any
 
 from ... import _compat
 from ..autograd import ENCODING_HOOK
+from ..wrapper import extend_wrapper
 from ..wrapper_base import BOOKKEEPING, WrapperBase
 
 
 def exchange(w: WrapperBase, incoming: dict[str, Any]) -> None:
-    """Called just before `w.__dict__ = incoming`."""
     outgoing = w.__dict__
     if "_sk_swap" not in incoming:
         # This is the parameter. Its hooks travel in its old dict to the other object.
@@ -34,3 +34,6 @@ def exchange(w: WrapperBase, incoming: dict[str, Any]) -> None:
         if ENCODING_HOOK in fresh:
             _compat.put_first(on_gradient, ENCODING_HOOK, fresh[ENCODING_HOOK])
     _compat.set_hooks(w, on_gradient, after_accumulation)
+
+
+extend_wrapper(_sk_before_dict_assignment=exchange)

@@ -109,7 +109,7 @@ def _write(
         if w._sk_base is not None and replacements[id(w)].shape != w.shape:
             raise DispatchError(
                 f"{schema.op} would resize a view of a {w._sk_spec.name} from {tuple(w.shape)} "
-                f"to {tuple(replacements[id(w)].shape)}.\nPass an `out` that has the result's shape."
+                f"to {tuple(replacements[id(w)].shape)}.\nPass an `out` of the result's shape."
             )
     # Nothing changes until every target has been encoded.
     try:

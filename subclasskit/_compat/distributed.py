@@ -18,6 +18,17 @@ def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
     return getattr(ddp, "_module_parameters", [])
 
 
+def active_ddp() -> nn.parallel.DistributedDataParallel | None:
+    """The innermost one whose forward is running."""
+    return nn.parallel.DistributedDataParallel._get_active_ddp_module()
+
+
+def run_while_tracing(fn: Callable[[], bool]) -> Callable[[], bool]:
+    """As `torch.compiler.assume_constant_result`, which would import dynamo."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
 def ddp_is_reducing(ddp: Any) -> bool:
     """Whether it has begun to reduce and still waits for some gradient."""
     try:

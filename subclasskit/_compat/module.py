@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -11,6 +11,8 @@ from torch import nn
 from .binding import bind
 
 EXTRA_STATE_KEY = bind(lambda: nn.modules.module._EXTRA_STATE_KEY_SUFFIX)
+
+global_module_registration_hooks = bind(lambda: nn.modules.module._global_module_registration_hooks)
 
 # The attributes under which `torch.compile` and `checkpoint_wrapper` hold a module.
 WRAPPED_MODULE_KEYS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -57,9 +59,9 @@ children_in = operator.itemgetter("_modules")
 
 
 class ModuleAlias(nn.Module):
-    """A module that stands in the place of another: same parameters, children, names and state.
+    """A module with no tables of its own, which passes the private calls of torch to another.
 
-    A subclass supplies `_sk_converting`, the context in which `to` and its kin run.
+    A subclass forwards attributes, and supplies `_sk_converting`: the context in which `to` runs.
     """
 
     _sk_module: nn.Module
@@ -71,48 +73,6 @@ class ModuleAlias(nn.Module):
         for name in self._SHARED:
             del self.__dict__[name]
         self.__dict__["_sk_module"] = module
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_sk_")):
-            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        return getattr(self._sk_module, name)
-
-    def _sk_owns(self, name: str) -> bool:
-        mine = name in self.__dict__ or hasattr(type(self), name) or name.startswith("_sk_")
-        return mine or "_sk_module" not in self.__dict__
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if self._sk_owns(name):
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self._sk_module, name, value)
-
-    def __delattr__(self, name: str) -> None:
-        if self._sk_owns(name):
-            object.__delattr__(self, name)
-        else:
-            delattr(self._sk_module, name)
-
-    def __dir__(self) -> list[str]:
-        return sorted({*object.__dir__(self), *dir(self._sk_module)})
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        # Module.__setstate__ would give the alias tables of its own.
-        self.__dict__.update(state)
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        return self._sk_module.named_modules(*args, **kwargs)
-
-    def train(self, mode: bool = True) -> Any:
-        self._sk_module.train(mode)
-        return self
-
-    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
-        self._sk_module.apply(fn)
-        return self
-
-    def __getitem__(self, key: Any) -> Any:
-        return self._sk_module[key]  # type: ignore[index]
 
     def state_dict(self, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         for hook in self._state_dict_pre_hooks.values():
@@ -134,8 +94,3 @@ class ModuleAlias(nn.Module):
             # Some overrides predate `recurse`.
             self._sk_module._apply(fn, **({} if recurse else {"recurse": False}))
         return self
-
-    def _sk_finish_loading(self, incompatible_keys: Any) -> None:
-        """Runs the hooks that `load_state_dict` would have run on the module itself."""
-        for hook in self._sk_module._load_state_dict_post_hooks.values():
-            hook(self._sk_module, incompatible_keys)

@@ -2,16 +2,24 @@
 
 from __future__ import annotations
 
+import gc
 import sys
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from .binding import bind
+
+_optimizer = sys.modules["torch.optim.optimizer"]
+global_step_pre_hooks = bind(lambda: _optimizer._global_optimizer_pre_hooks)
+global_step_post_hooks = bind(lambda: _optimizer._global_optimizer_post_hooks)
+
 
 def allow_foreach(cls: type, like: type) -> None:
     """Lets optimizers choose their foreach kernels for `cls` if they do for `like`."""
-    for_optimizers = sys.modules["torch.optim.optimizer"]._foreach_supported_types
+    for_optimizers = _optimizer._foreach_supported_types
     for_utilities = sys.modules["torch.utils._foreach_utils"]._foreach_supported_types
     if like in for_optimizers:
         for_optimizers.append(cls)
@@ -22,6 +30,11 @@ def grad_scaler_factor(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
+def forward_class(node: Any) -> type:
+    """The `autograd.Function` that a custom backward node belongs to."""
+    return node._forward_cls
+
+
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """The hooks of one kind, such as "step_pre" or "load_state_dict_post"."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
@@ -29,5 +42,34 @@ def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callabl
 
 def is_last_before_step(hook: Callable[..., Any], optimizer: torch.optim.Optimizer) -> bool:
     """Whether no other hook runs between this global one and the optimizer's step."""
-    everywhere = sys.modules["torch.optim.optimizer"]._global_optimizer_pre_hooks
-    return not optimizer._optimizer_step_pre_hooks and next(reversed(everywhere.values())) is hook
+    last = next(reversed(global_step_pre_hooks.values()))
+    return not optimizer._optimizer_step_pre_hooks and last is hook
+
+
+class GradScalerScan:
+    """A best effort to find the live `GradScaler`s, which leave no mark on a loss.
+
+    It searches the collector's objects, and so misses those that `gc.freeze()` has hidden.
+    """
+
+    def __init__(self) -> None:
+        self.may_have_missed = False
+        self._found: weakref.WeakSet[torch.amp.GradScaler] = weakref.WeakSet()
+        self._counts: tuple[int, int] | None = None
+
+    def scalers(self) -> list[torch.amp.GradScaler]:
+        cls = torch.amp.GradScaler
+        # The search is slow, so it is repeated only when a scaler may have been made.
+        if self._counts != (_references(cls), len(self._found)):
+            objects = gc.get_objects()
+            # isinstance would read __class__, which wakes lazy proxies.
+            self._found = weakref.WeakSet(item for item in objects if issubclass(type(item), cls))
+            self.may_have_missed = not any(item is cls for item in objects)
+            del objects  # It refers to the class too.
+            self._counts = _references(cls), len(self._found)
+        return list(self._found)
+
+
+def _references(cls: type) -> int:
+    """A number that grows with each new instance, since an instance refers to its class."""
+    return sys.getrefcount(cls) + sum(map(_references, cls.__subclasses__()))

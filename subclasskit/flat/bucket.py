@@ -1,10 +1,10 @@
-"""Some parameters, the buffer that they share, and keeping the two linked."""
+"""A bucket keeps some parameters, its members, linked to the flat buffer that they share."""
 
 from __future__ import annotations
 
-import contextlib
+import functools
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,23 +13,27 @@ from torch import nn
 from .. import _compat
 from ..errors import SubclassError
 from ..wrappers import Wrapper
+from .bucketing import require_uniform
 from .buffer import FlatParameter, require_like
-from .classes import shared_annotations
-from .gradients import Gatherer, Gradient, Grads
+from .gradients import Gradient, GradientPacker, Grads
 from .layout import Layout, dense_strides
-from .payloads import dense, is_encoded, obstacle, outermost, payload, pointer_reader
-from .planning import require_uniform
-from .slots import START_AGAIN, Slots, successors
+from .model_changes import START_AGAIN, ModuleSnapshot, current_members
+from .step_hooks import watch_optimizers
+from .unwrapping import (
+    dense,
+    is_encoded,
+    plain_data,
+    pointer_reader,
+    shared_annotations,
+    unannotated_class,
+    why_not_flattenable,
+)
 
 # Each step reads this from every member, and a member's own property is slower.
 _requires_grad_of = _compat.raw_requires_grad.__get__
 
-
-@contextlib.contextmanager
-def lasting() -> Iterator[None]:
-    """What is made here outlives the caller's `no_grad` or `inference_mode`."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
+# Buffers outlive the caller's `no_grad` or `inference_mode`. This context turns both off.
+normal_mode = functools.partial(torch.inference_mode, False)
 
 
 def _refuse_gradient(grad: torch.Tensor) -> None:
@@ -53,12 +57,12 @@ class Bucket:
         self.model, self.name, self.unused = model, name, unused
         self.members, self.names = list(members), list(names)
         self.stepped = self.resized = self.in_step = self._just_stepped = False
-        with lasting():
+        with normal_mode():
             for member in self.members:
-                # A copy made under inference_mode has no count of writes, which autograd needs.
+                # A copy made under inference_mode has no version counter, which autograd needs.
                 if member.is_inference():
-                    _renew(member)
-            self._allocate(Layout(self.members, [dense_strides(payload(m)) for m in members]))
+                    _leave_inference_mode(member)
+            self._allocate(Layout(self.members, [dense_strides(plain_data(m)) for m in members]))
             self._link(fresh=True)
 
     def __reduce__(self) -> Any:
@@ -74,7 +78,7 @@ class Bucket:
         self._owner = memory.untyped_storage()
         if layout.device.type == "cpu" and not self._owner.is_shared():
             # share_memory_() frees the memory of the storage that it is called on. With the
-            # buffer on a slice, the owner and all that `solo` cut from it stay valid.
+            # buffer on a slice, the owner and each `member_storage_view` of it stay valid.
             memory = memory.new_empty(0).set_(self._owner[:])
         old = getattr(self, "flat", None)
         self.layout = layout
@@ -85,17 +89,18 @@ class Bucket:
         if old is not None:
             old._sk_retire()
         self.flat: FlatParameter = _compat.make_subclass(FlatParameter, memory, False)
-        self._watched = False
+        self._has_hooks = False
+        watch_optimizers(self.flat)
 
     def _shared_memory(self, layout: Layout) -> torch.Tensor | None:
         """The buffer that the members are in already, if they came from another process."""
-        first = payload(self.members[0])
+        first = plain_data(self.members[0])
         storage = first.untyped_storage()
         size = layout.numel * layout.dtype.itemsize
         if not (first.is_cpu and storage.is_shared() and storage.nbytes() == size):
             return None
         memory = first.new_empty(0).set_(storage)
-        return memory if all(map(_sits_at, self.members, layout.views(memory))) else None
+        return memory if all(map(_is_at, self.members, layout.views(memory))) else None
 
     def _link(self, fresh: bool) -> None:
         """Moves each member into the buffer, one at a time, so its old memory is freed at once."""
@@ -103,18 +108,18 @@ class Bucket:
         if not fresh:
             # Members that traded memory would overwrite each other.
             for member, view in zip(self.members, views, strict=True):
-                if self._inside(member) and not _sits_at(member, view):
-                    member.data = payload(member).clone()
+                if self._inside(member) and not _is_at(member, view):
+                    member.data = plain_data(member).clone()
         for member, view in zip(self.members, views, strict=True):
-            if not _sits_at(member, view):
-                view.data.copy_(payload(member))
+            if not _is_at(member, view):
+                view.data.copy_(plain_data(member))
             member.data = view
         self._pointer = pointer_reader(self.members)
-        self._slots = Slots(self.model, self.names)
-        self._gatherer = Gatherer(self.layout, self.members)
+        self._snapshot = ModuleSnapshot(self.model, self.names)
+        self._packer = GradientPacker(self.layout, self.members)
         self._gradient = self._no_gradient = Gradient(None, [None] * len(self.members))
-        self._join()
-        self.flat._sk_inherit(shared_annotations(self.members))
+        self._link_autograd()
+        self.flat._sk_inherit_annotations(shared_annotations(self.members))
         self.member_ids = set(map(id, self.members))
         self.trainable = list(map(_requires_grad_of, self.members))
         self._seen: object = self._state()
@@ -125,31 +130,31 @@ class Bucket:
         offset = tensor.data_ptr() - self.flat.data_ptr()
         return tensor.device == self.flat.device and 0 <= offset < self.flat.nbytes
 
-    def _join(self) -> None:
-        """Sets up what autograd knows about the buffer and the members."""
-        self.flat._sk_serve(self, weakly=False)
+    def _link_autograd(self) -> None:
+        """Sets up the autograd state of the buffer and the members."""
+        self.flat._sk_set_bucket(self, weakly=False)
         _compat.raw_grad.__set__(self.flat, None)
         self._enable_gradient(any(map(_requires_grad_of, self.members)))
 
     def _enable_gradient(self, enabled: bool) -> None:
         _compat.raw_requires_grad.__set__(self.flat, enabled)
-        if enabled and not self._watched:
-            self._watch()
-            self._watched = True
+        if enabled and not self._has_hooks:
+            self._register_hooks()
+            self._has_hooks = True
 
-    def _watch(self) -> None:
+    def _register_hooks(self) -> None:
         self.flat.register_hook(_refuse_gradient)
 
-    def loosen(self) -> None:
-        """Undoes `_join`: the members are ordinary parameters until the next `repair`."""
+    def unlink(self) -> None:
+        """Makes the members ordinary parameters until the next `repair`."""
         self._seen = None
 
-    def dissolve(self) -> None:
+    def unflatten(self) -> None:
         """Gives each member memory of its own again, for good."""
-        with lasting():
-            self.loosen()
+        with normal_mode():
+            self.unlink()
             for member in self.members:
-                self._evict(member)
+                self._move_out(member)
             if self._gradient.flat is not None:
                 for member in self.members:
                     if member.grad is not None:
@@ -157,39 +162,37 @@ class Bucket:
         self.flat._sk_retire()
         self.flat.data = self.flat.new_empty(0)
 
-    def _evict(self, member: nn.Parameter) -> None:
+    def _move_out(self, member: nn.Parameter) -> None:
         if self._inside(member):
-            member.data = payload(member).clone()
+            member.data = plain_data(member).clone()
 
     def is_alias(self, index: int, tensor: object) -> bool:
         """Whether this is a detached member, rather than what a hook or a repair left."""
-        member, place = self.members[index], self.layout.places[index]
-        if not isinstance(tensor, torch.Tensor) or tensor is member or obstacle(tensor):
+        member, spec = self.members[index], self.layout.specs[index]
+        if not isinstance(tensor, torch.Tensor) or tensor is member or why_not_flattenable(tensor):
             return False
-        start = self.flat.data_ptr() + place.offset * self.layout.dtype.itemsize
+        start = self.flat.data_ptr() + spec.offset * self.layout.dtype.itemsize
         found = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        return (
-            found == (start, self.layout.dtype, place.shape, place.strides) and not tensor.is_meta
-        )
+        return found == (start, self.layout.dtype, spec.shape, spec.strides) and not tensor.is_meta
 
-    def solo(self, index: int) -> torch.Tensor:
+    def member_storage_view(self, index: int) -> torch.Tensor:
         """A member's memory under a storage that covers nothing else, as serializers expect."""
-        place, storage = self.layout.places[index], self.flat.untyped_storage()
+        spec, storage = self.layout.specs[index], self.flat.untyped_storage()
         if self.flat.is_meta:
-            return self.flat.new_empty_strided(place.shape, place.strides)
+            return self.flat.new_empty_strided(spec.shape, spec.strides)
         if storage.data_ptr() == self._owner.data_ptr():
             storage = self._owner
         size = self.layout.dtype.itemsize
-        part = storage[place.offset * size : (place.offset + place.numel) * size]
-        return self.flat.new_empty(0).set_(part, 0, place.shape, place.strides)
+        part = storage[spec.offset * size : (spec.offset + spec.numel) * size]
+        return self.flat.new_empty(0).set_(part, 0, spec.shape, spec.strides)
 
     def prepare_to_pickle(self) -> None:
         """Pickle writes the whole storage of each tensor, once for every member."""
         self.repair()
         if not (self.flat.is_cpu and self.flat.is_shared()):
-            with lasting():
+            with normal_mode():
                 for index, member in enumerate(self.members):
-                    member.data = self.solo(index)
+                    member.data = self.member_storage_view(index)
             self._seen = None
 
     # ------------------------------------------------------------------------------ repair
@@ -202,24 +205,24 @@ class Bucket:
         try:
             return self._state() == self._seen
         except RuntimeError:
-            return False  # A member has no pointer any more, and `successors` will say why.
+            return False  # A member has no pointer any more, and `current_members` will say why.
 
-    def in_place(self) -> bool:
+    def model_unchanged(self) -> bool:
         """Whether the model still holds the members under the same names."""
-        return self._slots.unchanged()
+        return self._snapshot.unchanged()
 
     def repair(self, retie: bool = False) -> None:
-        """Links whatever came loose. The model's parameters are right; the buffer follows them."""
-        if self.in_place() and self._is_as_seen():
+        """Links the members again if the model has changed. The model's values win."""
+        if self.model_unchanged() and self._is_as_seen():
             return
-        members, names = successors(self.model, self.members, self.names, retie)
+        members, names = current_members(self.model, self.members, self.names, retie)
         require_uniform(members, [tied[0] for tied in names], self.name, START_AGAIN)
-        with lasting():
-            self.loosen()
+        with normal_mode():
+            self.unlink()
             staying = set(map(id, members))
             for member in self.members:
                 if id(member) not in staying:
-                    self._evict(member)
+                    self._move_out(member)
             self.members, self.names = members, names
             layout = Layout(self.members, self._strides())
             self.resized |= layout.numel != self.layout.numel
@@ -229,12 +232,12 @@ class Bucket:
 
     def _strides(self) -> list[tuple[int, ...]]:
         """The members' own strides, unless an optimizer's state depends on the present order."""
-        strides = [dense_strides(payload(member)) for member in self.members]
+        strides = [dense_strides(plain_data(member)) for member in self.members]
         if not self.stepped:
             return strides
-        for index, (member, place) in enumerate(zip(self.members, self.layout.places, strict=True)):
-            if member.shape == place.shape and strides[index] != place.strides:
-                strides[index] = place.strides
+        for index, (member, spec) in enumerate(zip(self.members, self.layout.specs, strict=True)):
+            if member.shape == spec.shape and strides[index] != spec.strides:
+                strides[index] = spec.strides
                 warnings.warn(
                     f"{self.names[index][0]} keeps its memory format, because an optimizer has "
                     f"stepped {self.name} in that order. Change the format before training.",
@@ -243,27 +246,27 @@ class Bucket:
         return strides
 
     def before_forward(self) -> None:
-        """A replaced member keeps its part of the gradient, which would hide the replacement.
+        """Forgets the gradient if a member was replaced, as its part would hide the replacement.
 
-        That is not repaired yet, as `functional_call` only lends the model other tensors.
+        The member is not linked yet, since `functional_call` only lends the model other tensors.
         """
         if self._gradient.flat is None:
             return
-        if not self.in_place():
+        if not self.model_unchanged():
             self._forget_gradient()
             self._just_stepped = False
             return
         if self._gradient.was_rebound():
-            self.gradient()  # Or backward would add to the memory that it left.
+            self.gradient()  # Otherwise backward would add to the gradient's old memory.
         if not self._just_stepped:
-            self.repair()  # An update written by hand has no other occasion for it.
+            self.repair()  # No step hook does this for an update that is written by hand.
 
     def begin_step(self) -> None:
         self.in_step = self._gradient.parts[0] is not None
 
     @_compat.disable_dynamo
     def finish_step(self) -> None:
-        """Tells autograd about the write: each member counts its own, apart from the buffer's."""
+        """Tells autograd about the write, as the members do not share the buffer's version."""
         self.in_step = False
         if self._gradient.flat is not None:
             self.stepped = self._just_stepped = True
@@ -274,13 +277,13 @@ class Bucket:
     def _member_grads(self) -> Grads:
         return [member.grad for member in self.members]
 
-    def _hand_out(self, grads: Grads) -> None:
+    def _set_member_grads(self, grads: Grads) -> None:
         for member, grad in zip(self.members, grads, strict=True):
             member.grad = grad
 
-    def _adopt(self, gradient: Gradient) -> None:
+    def _set_gradient(self, gradient: Gradient) -> None:
         self._gradient, self.in_step = gradient, False
-        self._hand_out(gradient.parts)
+        self._set_member_grads(gradient.parts)
         _compat.raw_grad.__set__(self.flat, gradient.flat)
 
     @_compat.disable_dynamo
@@ -292,11 +295,11 @@ class Bucket:
             return self._gradient
         self.in_step = False
         grads = self._member_grads()
-        if self._gradient.flat is None or not self._gradient.describes(grads):
+        if self._gradient.flat is None or not self._gradient.has_parts(grads):
             self._forget_gradient()
             # The next step repairs too, so a training loop need not pay for it twice.
-            if self._just_stepped and (gradient := self._gatherer.refill(grads)):
-                self._adopt(gradient)
+            if self._just_stepped and (gradient := self._packer.refill(grads)):
+                self._set_gradient(gradient)
             else:
                 self.repair()
                 self._gather(self._member_grads())
@@ -313,37 +316,37 @@ class Bucket:
         self._forget_gradient()
         present = [grad is not None for grad in grads]
         if any(present):
-            with lasting():
-                self._split_gradient(self._gatherer.pack(grads), present)
+            with normal_mode():
+                self._split_gradient(self._packer.pack(grads), present)
 
     @_compat.disable_dynamo
     def assign_gradient(self, grad: torch.Tensor | None) -> None:
         if grad is not None or not self._just_stepped:
             self.repair()
         if grad is None:
-            self._adopt(self._no_gradient)
+            self._set_gradient(self._no_gradient)
             return
         require_like(self.flat, grad, f"{self.name}.grad")
-        if grad is self._gradient.flat and self._gradient.describes(self._member_grads()):
+        if grad is self._gradient.flat and self._gradient.has_parts(self._member_grads()):
             # `flat.grad /= n` assigns the gradient to itself, which gives no member a new one.
-            self._split_gradient(grad, self._gradient.having())
+            self._split_gradient(grad, self._gradient.present())
         else:
             self._split_gradient(grad, self.trainable)
 
     def _split_gradient(self, grad: Any, present: Sequence[bool]) -> None:
-        with lasting():
-            self._adopt(self._gatherer.split(dense(grad).contiguous(), present))
+        with normal_mode():
+            self._set_gradient(self._packer.split(dense(grad).contiguous(), present))
 
 
-def _renew(member: torch.Tensor) -> None:
+def _leave_inference_mode(member: torch.Tensor) -> None:
     if isinstance(member, Wrapper):
         raise SubclassError(
-            f"A flattened model that holds a {outermost(member).__name__} cannot be copied or "
-            "unpickled under inference_mode.\nDo that outside it."
+            f"A flattened model that holds a {unannotated_class(member).__name__} cannot be "
+            "copied or unpickled under inference_mode.\nDo that outside it."
         )
-    _compat.swap_tensor_impl(member, nn.Parameter(payload(member).clone(), member.requires_grad))
+    _compat.swap_tensor_impl(member, nn.Parameter(plain_data(member).clone(), member.requires_grad))
 
 
-def _sits_at(member: torch.Tensor, view: torch.Tensor) -> bool:
+def _is_at(member: torch.Tensor, view: torch.Tensor) -> bool:
     same_memory = member.device == view.device and member.data_ptr() == view.data_ptr()
     return same_memory and member.stride() == view.stride()

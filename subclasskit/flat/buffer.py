@@ -1,11 +1,11 @@
-"""The parameter that stands for a whole bucket."""
+"""The flat parameter that holds the memory of a whole bucket."""
 
 from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -15,55 +15,74 @@ from .._compat import callers
 from .._core.protocols import ManagedTensor
 from ..errors import ArgumentError
 from ..parameters import annotations_of
-from .classes import Annotations, dress
+from .gradients import Gradient
+from .layout import Layout
+from .unwrapping import Annotations, set_annotated_class
 
-if TYPE_CHECKING:
-    from .bucket import Bucket
+
+class BufferOwner(Protocol):
+    """What a buffer and the step hooks know of the `Bucket` that the buffer belongs to."""
+
+    name: str
+    unused: str
+    flat: FlatParameter
+    layout: Layout
+    members: list[nn.Parameter]
+    member_ids: set[int]
+    names: list[list[str]]
+    trainable: Sequence[bool]
+    resized: bool
+    in_step: bool
+
+    def repair(self) -> None: ...
+    def gradient(self) -> Gradient: ...
+    def assign_gradient(self, grad: torch.Tensor | None) -> None: ...
+    def begin_step(self) -> None: ...
+    def finish_step(self) -> None: ...
 
 
-def _buffer_of(bucket: Bucket) -> FlatParameter:
+def _buffer_of(bucket: BufferOwner) -> FlatParameter:
     return bucket.flat
 
 
 class FlatParameter(nn.Parameter, ManagedTensor):
-    """A bucket's memory. Its gradient is its members' gradients, brought together when read.
+    """A bucket's memory. Its gradient is its members' gradients, gathered when it is read.
 
-    Once its bucket lets go of it, it is an ordinary parameter that no optimizer may step.
+    Once its bucket has retired it, it is an ordinary parameter that no optimizer may step.
     """
 
-    _sk_find: Callable[[], Bucket | None] = staticmethod(lambda: None)
+    _sk_get_bucket: Callable[[], BufferOwner | None] = staticmethod(lambda: None)
     _sk_retired = False
+    _sk_lifetime: object
 
     def _sk_without_annotations(self) -> torch.Tensor:
         return self.detach()
 
-    def _sk_inherit(self, shared: Annotations) -> None:
-        """Carries what the members share now, in place of what they shared before."""
+    def _sk_inherit_annotations(self, shared: Annotations) -> None:
+        """Takes the annotations that the members share, in place of those they shared before."""
         inherited = vars(self).get("_sk_inherited", ())
         own = {cls: v for cls, v in annotations_of(self).items() if cls not in inherited}
-        dress(self, FlatParameter, {**shared, **own})
+        set_annotated_class(self, FlatParameter, {**shared, **own})
         self._sk_inherited = shared.keys() - own.keys()
 
-    def _sk_serve(self, bucket: Bucket, *, weakly: bool) -> None:
-        self._sk_find = weakref.ref(bucket) if weakly else lambda: bucket
+    def _sk_set_bucket(self, bucket: BufferOwner, *, weakly: bool) -> None:
+        self._sk_get_bucket = weakref.ref(bucket) if weakly else lambda: bucket
 
     def _sk_retire(self) -> None:
-        del self._sk_find
+        del self._sk_get_bucket
         self._sk_retired = True
         self.grad = None
 
     @property
     def grad(self) -> torch.Tensor | None:
-        bucket = self._sk_find()
+        bucket = self._sk_get_bucket()
         # A read looks at every member, and clipping reads four times with nothing in between.
-        known = not torch.compiler.is_compiling() and callers.has_just_read_gradients(
-            callers.caller_frame()
-        )
+        known = not torch.compiler.is_compiling() and callers.called_by_clip_grad_norm_scaling()
         return _compat.raw_grad.__get__(self) if bucket is None or known else bucket.gradient().flat
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        if (bucket := self._sk_find()) is None:
+        if (bucket := self._sk_get_bucket()) is None:
             _compat.raw_grad.__set__(self, value)
         else:
             bucket.assign_gradient(value)
@@ -79,7 +98,7 @@ class FlatParameter(nn.Parameter, ManagedTensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         # Rebinding would leave the members behind on the old memory.
-        if (bucket := self._sk_find()) is None:
+        if (bucket := self._sk_get_bucket()) is None:
             _compat.set_data(self, value)
             return
         bucket.repair()
@@ -92,7 +111,7 @@ class FlatParameter(nn.Parameter, ManagedTensor):
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        if (bucket := self._sk_find()) is None:
+        if (bucket := self._sk_get_bucket()) is None:
             _compat.raw_requires_grad.__set__(self, value)
             return
         bucket.repair()
@@ -107,17 +126,17 @@ class FlatParameter(nn.Parameter, ManagedTensor):
     # The values are the members', so a copy of a buffer is the buffer of a copy of the model.
     # That is also what keeps an optimizer linked when it is copied together with the wrapper.
     def __reduce_ex__(self, protocol: Any) -> Any:
-        if (bucket := self._sk_find()) is None:
+        if (bucket := self._sk_get_bucket()) is None:
             return copy.copy(self).__reduce_ex__(protocol)
         return _buffer_of, (bucket,)
 
     def __copy__(self) -> nn.Parameter:
-        return dress(
+        return set_annotated_class(
             nn.Parameter(self.detach(), self.requires_grad), nn.Parameter, annotations_of(self)
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if (bucket := self._sk_find()) is None:
+        if (bucket := self._sk_get_bucket()) is None:
             return copy.deepcopy(copy.copy(self), memo)
         return copy.deepcopy(bucket, memo).flat
 

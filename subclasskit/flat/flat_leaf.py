@@ -1,4 +1,4 @@
-"""leaf="flat": the buffer is the leaf of autograd, and its members hang from it.
+"""leaf="flat": the buffer is the leaf of autograd, and its members are outputs of it.
 
 The members get their history once, from a node that saves nothing and so serves every backward
 pass. They stay real tensors on the buffer's memory: operators, custom Functions, checkpointing
@@ -7,24 +7,175 @@ and the compiler take them at full speed, with no lookup at each use.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.hooks import RemovableHandle
 
 from .. import _compat
+from .._compat import distributed
+from .._core.ddp import DDPFinder, ddps_over
+from .._core.global_hooks import GlobalHook
 from ..errors import SubclassError
-from .bucket import Bucket, lasting
-from .gradients import Grads, pack
-from .member import enlist, release
-from .parallel import refuse_later_ddp
-from .payloads import dense
+from ..parameters import annotations_of
+from .bucket import Bucket, normal_mode
+from .buffer import require_like
+from .gradients import Grads
+from .indirect import IndirectParameter
+from .unwrapping import dense, set_annotated_class, unannotated_class
 
 _grad_fn_of = _compat.raw_grad_fn.__get__
 
 
-class _Hang(torch.autograd.Function):
+class Member(torch.Tensor):
+    """A parameter whose `grad_fn` leads to the flat buffer, but which reports `is_leaf=True`."""
+
+    _sk_bucket: FlatLeafBucket
+    _sk_index: int
+
+    # They are repeated here so that they come before a wrapper's in the MRO.
+    __copy__ = IndirectParameter.__copy__
+    __deepcopy__ = IndirectParameter.__deepcopy__
+    __reduce_ex__ = IndirectParameter.__reduce_ex__
+
+    @property
+    def is_leaf(self) -> bool:  # type: ignore[override]
+        return True
+
+    @property
+    def grad_fn(self) -> None:  # type: ignore[override]
+        return None
+
+    @property
+    def grad_dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.dtype
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return self._sk_bucket.grads[self._sk_index]
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        bucket, index = self._sk_bucket, self._sk_index
+        if value is not None:
+            require_like(self, value, f"{bucket.names[index][0]}.grad")
+        bucket.grads[index] = value
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    @property
+    def requires_grad(self) -> bool:
+        return _compat.raw_requires_grad.__get__(self)
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if value and not self.requires_grad:
+            self._sk_bucket.attach_to_flat_grad([self._sk_index])
+        elif not value:
+            _cut_history(self)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Member:
+        self.requires_grad = requires_grad
+        return self
+
+    def retain_grad(self) -> None:
+        """Does nothing, as on any leaf."""
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[..., None]) -> RemovableHandle:
+        hooks = _compat.post_accumulate_grad_hooks(self)
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+        return handle
+
+    def _sk_without_annotations(self) -> torch.Tensor:
+        return torch.Tensor.detach(self)
+
+    def _sk_plain_copy(self) -> nn.Parameter:
+        param = nn.Parameter(self._sk_without_annotations(), self.requires_grad)
+        for key, value in vars(self).items():
+            if key not in _MEMBER_KEYS:
+                vars(param).setdefault(key, value)
+        return set_annotated_class(param, unannotated_class(self), annotations_of(self))
+
+
+class FlatMember(Member, IndirectParameter):
+    """An indirect parameter that is resolved once, since its value never moves."""
+
+    _sk_holds_plain_data = True
+    __torch_function__ = nn.Parameter.__torch_function__
+    __torch_dispatch__ = torch.Tensor.__torch_dispatch__  # type: ignore[assignment]
+
+    def __new__(cls, data: Any = None, requires_grad: bool = True, **state: Any) -> Any:
+        # Libraries remake a parameter by calling its type; the bucket links the new one.
+        return nn.Parameter(data, requires_grad)
+
+
+_compat.allow_foreach(FlatMember, like=nn.Parameter)
+
+_MEMBER_KEYS = ("_sk_bucket", "_sk_index")
+
+
+@functools.cache
+def _member_class(cls: type) -> type:
+    if cls is nn.Parameter:
+        return FlatMember
+    # The wrapper comes before IndirectParameter, so that it handles the operators.
+    body = {"__module__": __name__, "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs)}
+    return type(f"Flat{cls.__name__}", (Member, cls, IndirectParameter), body)
+
+
+def _cut_history(param: torch.Tensor) -> None:
+    if _compat.raw_grad_fn.__get__(param) is not None:
+        with _compat.preserve_hooks_and_versions([param]):
+            param.detach_()
+    _compat.raw_requires_grad.__set__(param, False)
+
+
+def _attach_member(param: nn.Parameter, bucket: FlatLeafBucket, index: int) -> None:
+    vars(param).update(zip(_MEMBER_KEYS, (bucket, index), strict=True))
+    _compat.backward_hooks(param)
+    set_annotated_class(param, _member_class(unannotated_class(param)), annotations_of(param))
+
+
+def _detach_member(param: nn.Parameter, grad: torch.Tensor | None) -> None:
+    """Makes a member an ordinary leaf again, with this gradient."""
+    if not isinstance(param, Member):
+        return  # It was detached already, or `Module.to` swapped it for an ordinary one.
+    trains = param.requires_grad
+    _cut_history(param)
+    set_annotated_class(param, unannotated_class(param), annotations_of(param))
+    for key in _MEMBER_KEYS:
+        del vars(param)[key]
+    param.requires_grad_(trains)
+    param.grad = None if grad is None else grad.to(param.device, param.dtype)
+
+
+def _ddp_error() -> SubclassError:
+    return SubclassError(
+        'DistributedDataParallel reduces the gradients of leaves, and with leaf="flat" its '
+        'parameters are not leaves, so the ranks would diverge.\nFlatten with leaf="members".'
+    )
+
+
+def _refuse_new_ddp(parent: nn.Module, name: str, child: nn.Module) -> None:
+    """DDP sets `self.module` before its reducer fails on a member with an obscure error."""
+    if isinstance(parent, DistributedDataParallel):
+        reduced = distributed.ddp_parameters(parent)
+        if any(isinstance(param, Member) and param.requires_grad for param in reduced):
+            raise _ddp_error()
+
+
+_NEW_DDP_HOOK = GlobalHook(_compat.global_module_registration_hooks, _refuse_new_ddp)
+
+
+class _AttachToFlatGrad(torch.autograd.Function):
     """Makes the members outputs of the buffer; marking them dirty keeps them the same objects."""
 
     @staticmethod
@@ -40,7 +191,7 @@ class _Hang(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
-        parts: list[torch.Tensor | None] = [None] * len(ctx.layout.places)
+        parts: list[torch.Tensor | None] = [None] * len(ctx.layout.specs)
         for index, grad in zip(ctx.indices, grads, strict=True):
             parts[index] = grad
         bucket = ctx.bucket()
@@ -55,7 +206,7 @@ class _Hang(torch.autograd.Function):
                 "gradients accumulate only in the buffer.\n"
                 'Pass flat_parameters() as the inputs, or flatten with leaf="members".'
             )
-        flat = pack(ctx.layout, parts) if bucket is None else bucket.receive(parts)
+        flat = ctx.layout.pack(parts) if bucket is None else bucket.receive(parts)
         return None, None, flat, *[None] * len(grads)
 
 
@@ -67,11 +218,18 @@ def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
 class FlatLeafBucket(Bucket):
     """Autograd fills the buffer's gradient, and `grads` holds what each member's `.grad` gives."""
 
-    def _join(self) -> None:
-        super()._join()
-        refuse_later_ddp()
+    def __init__(self, model: nn.Module, members: Sequence[nn.Parameter], *args: Any) -> None:
+        # A DDP that exists already is found in the model now, or else by its next forward.
+        self._ddp_finder = DDPFinder(model)
+        if ddps_over(set(map(id, members))):
+            raise _ddp_error()
+        super().__init__(model, members, *args)
+        _NEW_DDP_HOOK.keep_while_alive(self)
+
+    def _link_autograd(self) -> None:
+        super()._link_autograd()
         # The members keep the bucket alive, and their node keeps the buffer.
-        self.flat._sk_serve(self, weakly=True)
+        self.flat._sk_set_bucket(self, weakly=True)
         self.grads = [member.grad for member in self.members]
         self._reached: set[int] = set()
         self._arriving: set[int] = set()
@@ -79,27 +237,27 @@ class FlatLeafBucket(Bucket):
         for member in self.members:
             member.grad = None
             member.requires_grad_(False)
-        self.hang(trainable)
+        self.attach_to_flat_grad(trainable)
         for index, member in enumerate(self.members):
-            enlist(member, self, index)
+            _attach_member(member, self, index)
 
-    def hang(self, indices: Sequence[int]) -> None:
+    def attach_to_flat_grad(self, indices: Sequence[int]) -> None:
         """Makes these members, which have no history, require grad through the buffer."""
         if not indices:
             return
         self._enable_gradient(True)
         members = [self.members[index] for index in indices]
-        with lasting(), _compat.preserve_hooks_and_versions(members):
-            _Hang.apply(self, indices, self.flat, *members)
+        with normal_mode(), _compat.preserve_hooks_and_versions(members):
+            _AttachToFlatGrad.apply(self, indices, self.flat, *members)
 
-    def loosen(self) -> None:
-        super().loosen()
-        with lasting():
+    def unlink(self) -> None:
+        super().unlink()
+        with normal_mode():
             for member, grad in zip(self.members, self.grads, strict=True):
-                release(member, grad)
+                _detach_member(member, grad)
 
     def before_forward(self) -> None:
-        if self.in_place():
+        if self.model_unchanged():
             self.repair()
         super().before_forward()
 
@@ -109,24 +267,26 @@ class FlatLeafBucket(Bucket):
     def _member_grads(self) -> Grads:
         return self.grads
 
-    def _hand_out(self, grads: Grads) -> None:
+    def _set_member_grads(self, grads: Grads) -> None:
         self.grads = list(grads)
 
     # ---------------------------------------------------------------------------- backward
 
-    def _watch(self) -> None:
+    def _register_hooks(self) -> None:
         self.flat.register_hook(_weakly(self._before_accumulating))
         self.flat.register_post_accumulate_grad_hook(_weakly(self._after_accumulating))
 
     def receive(self, parts: list[torch.Tensor | None]) -> torch.Tensor:
         """Packs the gradients of the members that a backward pass reached."""
+        if ddps_over(self.member_ids):
+            raise _ddp_error()
         self._require_own_history()
         self._require_complete(parts)
         self._reached.update(index for index, part in enumerate(parts) if part is not None)
-        return self._gatherer.pack(parts)
+        return self._packer.pack(parts)
 
     def _require_own_history(self) -> None:
-        """torch refuses such a write to a leaf. On a member, it would enter every gradient."""
+        """torch refuses a recorded write to a leaf. On a member it would enter every gradient."""
         for node, names in zip(map(_grad_fn_of, self.members), self.names, strict=True):
             if node is not None and not isinstance(node, torch.autograd.function.BackwardCFunction):
                 self._reached.clear()
@@ -137,8 +297,8 @@ class FlatLeafBucket(Bucket):
                 )
 
     def _require_complete(self, parts: Grads) -> None:
-        """A parameter that took a member's place kept its gradient from the buffer."""
-        if all(part is not None for part in parts) or self.in_place():
+        """Raises if a parameter has replaced a member, as the buffer misses its gradient."""
+        if all(part is not None for part in parts) or self.model_unchanged():
             return
         now = dict(self.model.named_parameters(remove_duplicate=False))
         for member, part, names in zip(self.members, parts, self.names, strict=True):
@@ -152,17 +312,17 @@ class FlatLeafBucket(Bucket):
                 )
 
     def _before_accumulating(self, grad: torch.Tensor) -> None:
-        # Also runs for torch.autograd.grad, which accumulates nothing.
+        # This also runs for torch.autograd.grad, which accumulates nothing.
         self._arriving, self._reached = self._reached, set()
-        if not self._gradient.describes(self.grads):
+        if not self._gradient.has_parts(self.grads):
             self._gather(self.grads)
         elif self._gradient.was_rebound():
-            self._split_gradient(self._gradient.flat, self._gradient.having())
+            self._split_gradient(self._gradient.flat, self._gradient.present())
 
     def _after_accumulating(self, flat: torch.Tensor) -> None:
         grad = dense(_compat.raw_grad.__get__(flat))
         present = [
-            has or index in self._arriving for index, has in enumerate(self._gradient.having())
+            has or index in self._arriving for index, has in enumerate(self._gradient.present())
         ]
         if not all(present):
             # A term computed from the buffer itself reaches members without passing their node.
@@ -172,7 +332,7 @@ class FlatLeafBucket(Bucket):
                 has or (trains and (direct or bool(view.any())))
                 for has, trains, view in zip(present, self.trainable, views, strict=True)
             ]
-        if grad is not self._gradient.flat or present != self._gradient.having():
+        if grad is not self._gradient.flat or present != self._gradient.present():
             self._split_gradient(grad, present)
         for index in sorted(self._arriving):
             member = self.members[index]

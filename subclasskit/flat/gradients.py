@@ -12,19 +12,14 @@ import torch
 from .. import _compat
 from ..wrappers import Wrapper
 from .layout import Layout
-from .payloads import dense, holding, pointer_reader
+from .unwrapping import dense, pointer_reader, wrap_like
 
 Grads = Sequence[torch.Tensor | None]
 
 _is_sparse = operator.attrgetter("is_sparse")
 
 
-def pack(layout: Layout, grads: Grads) -> torch.Tensor:
-    """These gradients in new memory, differentiably."""
-    return layout.pack([None if grad is None else dense(grad) for grad in grads])
-
-
-class _Parts(torch.autograd.Function):
+class _Split(torch.autograd.Function):
     """Gives aliases of `flat` a history, in one node whose backward builds one buffer."""
 
     @staticmethod
@@ -36,7 +31,7 @@ class _Parts(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, torch.Tensor]:
-        return None, pack(ctx.layout, grads)
+        return None, ctx.layout.pack(grads)
 
 
 class Gradient:
@@ -51,26 +46,26 @@ class Gradient:
     ) -> None:
         """`pointers` are those of the parts, if none is missing and the caller knows them."""
         self.flat, self.parts, self._pointer = flat, parts, pointer
-        self._present = parts if pointers else [part for part in parts if part is not None]
-        self._pointers = pointers or list(map(pointer, self._present))
+        self._given = parts if pointers else [part for part in parts if part is not None]
+        self._pointers = pointers or list(map(pointer, self._given))
         self._start = 0 if flat is None else flat.data_ptr()
 
-    def having(self) -> list[bool]:
+    def present(self) -> list[bool]:
         return [part is not None for part in self.parts]
 
     def is_complete(self) -> bool:
-        return len(self._present) == len(self.parts)
+        return len(self._given) == len(self.parts)
 
-    def describes(self, grads: Iterable[torch.Tensor | None]) -> bool:
+    def has_parts(self, grads: Iterable[torch.Tensor | None]) -> bool:
         """Whether `grads` are still the parts. `grad.data = x` keeps the object, not the memory."""
         same_objects = all(map(operator.is_, grads, self.parts))
-        return same_objects and list(map(self._pointer, self._present)) == self._pointers
+        return same_objects and list(map(self._pointer, self._given)) == self._pointers
 
     def was_rebound(self) -> bool:
         return self.flat is not None and self.flat.data_ptr() != self._start
 
 
-class Gatherer:
+class GradientPacker:
     """Makes the flat gradients of one bucket.
 
     Fresh memory costs a page fault for each page and a view for each member, so the last
@@ -87,13 +82,13 @@ class Gatherer:
         self._memory: torch.Tensor | None = None
         self._views: list[torch.Tensor] = []
         self._pointers: list[int] = []
-        self._idle: object = None
+        self._idle_counts: object = None
 
     def refill(self, grads: Grads) -> Gradient | None:
         """`pack` and `split` for the usual step: ordinary gradients, and memory that is free."""
         if self._memory is None or self._wrapped:
             return None
-        if not (self._like_views(*grads) and self._is_free()):
+        if not (self._matches_views(*grads) and self._is_free()):
             return None
         self._layout.zero_gaps(self._memory)
         _compat.foreach_copy_(self._views, grads)
@@ -109,14 +104,14 @@ class Gatherer:
             or any(map(_compat.raw_requires_grad.__get__, given))
             or _compat.is_batched(given[0])
         ):
-            return pack(self._layout, grads)
+            return self._layout.pack(grads)
 
         if self._memory is None or not self._is_free():
             self._memory = self._layout.empty()
             self._views = self._layout.views(self._memory)
-            self._like_views = _compat.tensor_guards(self._views)
+            self._matches_views = _compat.tensor_guards(self._views)
             self._pointers = list(map(torch.Tensor.data_ptr, self._views))
-            self._idle = self._users()
+            self._idle_counts = self._reference_counts()
         views = self._views
         if len(given) < len(grads):
             views = [view for view, grad in zip(views, grads, strict=True) if grad is not None]
@@ -126,18 +121,18 @@ class Gatherer:
         _compat.foreach_copy_(views, given)
         return self._memory.detach()
 
-    def _users(self) -> tuple[int, int]:
+    def _reference_counts(self) -> tuple[int, int]:
         return sum(map(sys.getrefcount, self._views)), _compat.storage_use_count(self._memory)
 
     def _is_free(self) -> bool:
         """Whether nobody else holds the memory, and no view was bound to other memory."""
         pointers = map(torch.Tensor.data_ptr, self._views)
-        return self._users() == self._idle and list(pointers) == self._pointers
+        return self._reference_counts() == self._idle_counts and list(pointers) == self._pointers
 
     def split(self, flat: torch.Tensor, present: Sequence[bool]) -> Gradient:
         """Takes `flat` as the gradient, with parts for the members that are `present`."""
         if flat.requires_grad:
-            views = _Parts.apply(self._layout, flat)
+            views = _Split.apply(self._layout, flat)
         elif self._memory is not None and self._memory.data_ptr() == flat.data_ptr():
             views = self._views
         else:
@@ -145,5 +140,5 @@ class Gatherer:
         parts = [view if has else None for view, has in zip(views, present, strict=True)]
         for index, member in self._wrapped.items():
             if present[index] and not flat.requires_grad:
-                parts[index] = holding(member, views[index])
+                parts[index] = wrap_like(member, views[index])
         return Gradient(flat, parts, self._pointer)

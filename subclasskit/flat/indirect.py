@@ -14,7 +14,7 @@ from .._core.protocols import ManagedTensor
 from ..errors import ArgumentError, DispatchError
 from ..parameters import annotations_of
 from .buffer import require_like
-from .classes import dress
+from .unwrapping import set_annotated_class
 
 
 class IndirectParameter(nn.Parameter, ManagedTensor):
@@ -58,18 +58,20 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        about = getattr(getattr(func, "__self__", None), "__name__", getattr(func, "__name__", ""))
-        if about in _OF_THE_SHELL:
+        name = getattr(getattr(func, "__self__", None), "__name__", getattr(func, "__name__", ""))
+        if name in _OWN_ATTRIBUTES:
             with _compat.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
-        if about in _ON_THE_SOURCE or (func is torch.autograd.backward and kwargs.get("inputs")):
+        if name in _NEED_AUTOGRAD_TENSOR or (
+            func is torch.autograd.backward and kwargs.get("inputs")
+        ):
             raise DispatchError(
-                f"`{about}` needs a tensor that autograd sees, and an IndirectParameter is a new "
+                f"`{name}` needs a tensor that autograd sees, and an IndirectParameter is a new "
                 "one at each use.\nUse the tensor that `indir` reads instead."
             )
-        if about == "data" and func.__name__ == "__set__":
+        if name == "data" and func.__name__ == "__set__":
             return _assign(*args)
-        return _run(func, about, args, kwargs)
+        return _run(func, name, args, kwargs)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -97,7 +99,7 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
             return
         require_like(self, value, "The gradient of this IndirectParameter")
         if target is None:
-            _backward(self, torch.zeros_like(value))  # Has autograd allocate the source's.
+            _backward(self, torch.zeros_like(value))  # This allocates the source's gradient.
             target = self._sk_grad_indir()
         if target is None:
             raise ArgumentError(
@@ -113,27 +115,29 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
         self.grad = None
 
     def _sk_without_annotations(self) -> torch.Tensor:
-        """What an annotation is put on: a new parameter that resolves the same way."""
+        """A new parameter that resolves in the same way."""
         return IndirectParameter(self._sk_indir, self._sk_grad_indir).requires_grad_(False)
 
-    def _sk_ordinary(self) -> nn.Parameter:
-        """What a copy is made from: copied callables would still reach the original."""
+    def _sk_plain_copy(self) -> nn.Parameter:
+        """Copies are ordinary parameters, as copied callables would still reach the original."""
         param = nn.Parameter(self.detach(), self.requires_grad)
-        return dress(param, nn.Parameter, annotations_of(self))
+        return set_annotated_class(param, nn.Parameter, annotations_of(self))
 
     def __copy__(self) -> nn.Parameter:
-        return self._sk_ordinary()
+        return self._sk_plain_copy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
-        return copy.deepcopy(self._sk_ordinary(), memo)
+        return copy.deepcopy(self._sk_plain_copy(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._sk_ordinary().__reduce_ex__(protocol)
+        return self._sk_plain_copy().__reduce_ex__(protocol)
 
 
 # To optimizers and modules it is a leaf that can be frozen, whatever `indir` returns.
-_OF_THE_SHELL = frozenset({"requires_grad", "requires_grad_", "is_leaf", "grad_fn", "retains_grad"})
-_ON_THE_SOURCE = frozenset({"register_hook", "register_post_accumulate_grad_hook", "grad"})
+_OWN_ATTRIBUTES = frozenset(
+    {"requires_grad", "requires_grad_", "is_leaf", "grad_fn", "retains_grad"}
+)
+_NEED_AUTOGRAD_TENSOR = frozenset({"register_hook", "register_post_accumulate_grad_hook", "grad"})
 
 
 def _call(indir: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -170,7 +174,7 @@ def _run(func: Any, name: str, args: Any, kwargs: Any) -> Any:
     if not used:
         return NotImplemented
     out = func(*args, **kwargs)
-    # Fused optimizers write without counting it.
+    # Fused optimizers write without bumping the version counter.
     fused = args[0] if name.startswith("_fused_") and name.endswith("_") else ()
     for param, value, count in used:
         if _compat.version_of(value) != count or any(value is written for written in fused):

@@ -10,13 +10,14 @@ from typing import NamedTuple
 import torch
 
 from .. import _compat
+from .unwrapping import dense
 
-# torch's CPU allocator aligns to 64 bytes, and vectorized kernels round differently off that.
-# This is in elements, enough for the half types, so a cast moves nothing under optimizer state.
+# torch's CPU allocator aligns to 64 bytes, and vectorized kernels round unaligned data differently.
+# Aligning to a number of elements means that a cast keeps the offsets that optimizer state follows.
 ALIGNMENT = 32
 
 
-class Place(NamedTuple):
+class ViewSpec(NamedTuple):
     """The arguments of `as_strided` for one member."""
 
     shape: tuple[int, ...]
@@ -41,21 +42,21 @@ class Layout:
     def __init__(self, tensors: Sequence[torch.Tensor], strides: Sequence[tuple[int, ...]]) -> None:
         self.dtype = tensors[0].dtype
         self.device = tensors[0].device
-        self.places: list[Place] = []
+        self.specs: list[ViewSpec] = []
         self._orders: list[list[int] | None] = []
         self._gaps: list[int] = []
         self.numel = 0
         for tensor, steps in zip(tensors, strides, strict=True):
             gap = -self.numel % ALIGNMENT
-            place = Place(tuple(tensor.shape), steps, self.numel + gap)
-            order = sorted(range(tensor.dim()), key=lambda dim: -place.strides[dim])
-            self.places.append(place)
+            spec = ViewSpec(tuple(tensor.shape), steps, self.numel + gap)
+            order = sorted(range(tensor.dim()), key=lambda dim: -spec.strides[dim])
+            self.specs.append(spec)
             self._orders.append(None if order == sorted(order) else order)
             self._gaps.append(gap)
-            self.numel = place.offset + place.numel
+            self.numel = spec.offset + spec.numel
 
     def matches(self, other: Layout) -> bool:
-        return (self.places, self.dtype, self.device) == (other.places, other.dtype, other.device)
+        return (self.specs, self.dtype, self.device) == (other.specs, other.dtype, other.device)
 
     def empty(self) -> torch.Tensor:
         return torch.empty(self.numel, dtype=self.dtype, device=self.device)
@@ -65,30 +66,28 @@ class Layout:
 
     @functools.cached_property
     def _gap_indices(self) -> torch.Tensor:
-        ends = zip(self.places, self._gaps, strict=True)
-        indices = [i for place, gap in ends for i in range(place.offset - gap, place.offset)]
+        ends = zip(self.specs, self._gaps, strict=True)
+        indices = [i for spec, gap in ends for i in range(spec.offset - gap, spec.offset)]
         return torch.tensor(indices, device=self.device)
 
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
         """Each member's part of a contiguous `flat`, outside autograd."""
         cut, start = flat.detach().as_strided, flat.storage_offset()
-        return [cut(shape, strides, start + offset) for shape, strides, offset in self.places]
+        return [cut(shape, strides, start + offset) for shape, strides, offset in self.specs]
 
     def pack(self, parts: Sequence[torch.Tensor | None]) -> torch.Tensor:
         """A new buffer with these values, and zeros for None. It is differentiable."""
         zero = torch.zeros((), dtype=self.dtype, device=self.device)
         pieces = []
-        for part, place, order, gap in zip(
-            parts, self.places, self._orders, self._gaps, strict=True
-        ):
+        for part, spec, order, gap in zip(parts, self.specs, self._orders, self._gaps, strict=True):
             if gap:
                 pieces.append(zero.expand(gap))
             if part is None:
-                pieces.append(zero.expand(place.numel))
-            elif len(place.shape) == 1:
-                pieces.append(part)
+                pieces.append(zero.expand(spec.numel))
+            elif len(spec.shape) == 1:
+                pieces.append(dense(part))
             else:
-                pieces.append((part.permute(order) if order else part).reshape(-1))
+                pieces.append((dense(part).permute(order) if order else dense(part)).reshape(-1))
         # Under autocast, cat refuses a half type other than autocast's own.
         with _compat.DisableAutocast():
             return torch.cat(pieces)

@@ -5,22 +5,22 @@ from __future__ import annotations
 import contextlib
 import re
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
 import torch
 from torch import nn
 
 from .. import _compat
-from ..errors import ArgumentError
+from .._compat import distributed
+from .._core.transaction import Transaction
+from ..errors import ArgumentError, SubclassError
 from ..parameters import annotations_of
-from . import parallel, planning
 from .bucket import Bucket
-from .classes import shared_annotations
-from .flat_leaf import FlatLeafBucket
-from .member import Member
-from .slots import listing, names_by_id
-from .stepping import watch_optimizers
+from .bucketing import checked_buckets, default_buckets
+from .flat_leaf import FlatLeafBucket, Member
+from .model_changes import join_names, named_parameters
+from .unwrapping import shared_annotations
 
 _BUCKETS = {"members": Bucket, "flat": FlatLeafBucket}
 _BUFFER = re.compile(r"flat_param(0|[1-9]\d*)")
@@ -51,25 +51,20 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
     ) -> None:
         _check_arguments(module, leaf, unused)
         if param_buckets is None:
-            buckets = planning.choose(module, leaf)
+            buckets = default_buckets(module, leaf)
         else:
-            buckets = planning.checked(module, param_buckets)
-        if leaf == "flat":
-            parallel.refuse_earlier_ddp(member for members in buckets for member in members)
+            buckets = checked_buckets(module, param_buckets)
         super().__init__(module)
         self._sk_leaf, self._sk_chose_buckets = leaf, param_buckets is None
         self._sk_buckets: list[Bucket] = []
-        names = names_by_id(module)
-        try:
+        entries = named_parameters(module)
+        with Transaction() as undo:
+            undo.on_rollback(self._sk_unflatten)
             for number, members in enumerate(buckets):
-                own = [names[id(member)] for member in members]
+                own = [entries[id(member)].names for member in members]
                 bucket = _BUCKETS[leaf](module, members, own, f"flat_param{number}", unused)
                 self._sk_buckets.append(bucket)
-        except BaseException:
-            self._sk_dissolve()
-            raise
         self.register_load_state_dict_post_hook(_after_loading)
-        watch_optimizers()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
@@ -79,7 +74,7 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
 
     def named_flat_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The buffers, then each parameter that is in no bucket, with their names."""
-        named = [(bucket.name, _current(bucket)) for bucket in self._sk_buckets]
+        named = [(bucket.name, _repaired_buffer(bucket)) for bucket in self._sk_buckets]
         if self._sk_chose_buckets:
             for bucket in self._sk_buckets:
                 _warn_of_mixed_annotations(bucket)
@@ -92,23 +87,37 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         return (param for _, param in self.named_flat_parameters())
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
-        if not torch.compiler.is_compiling():
-            parallel.refuse_sharding(self)  # The first call that it makes on a module.
-        return super().named_modules(*args, **kwargs)
+        # This is the first call that `fully_shard` makes on a module that it has marked.
+        if not torch.compiler.is_compiling() and distributed.undo_start_of_sharding(self):
+            raise SubclassError(
+                "fully_shard replaces each parameter by a DTensor, which cannot live in the "
+                "buffers of a FlattenParamsWrapper.\nShard the module that unflatten() returns."
+            )
+        return self._sk_module.named_modules(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> Any:
+        self._sk_module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> Any:
+        self._sk_module.apply(fn)
+        return self
 
     def unflatten(self) -> nn.Module:
         """Returns the module with ordinary parameters, which keep their identity and gradients."""
-        self._sk_dissolve()
+        self._sk_unflatten()
         return self._sk_module
 
-    def _sk_dissolve(self) -> None:
+    def _sk_unflatten(self) -> None:
         while self._sk_buckets:
-            self._sk_buckets.pop().dissolve()
+            self._sk_buckets.pop().unflatten()
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith(("__", "_sk_")):
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name.startswith("flat_param") and (match := _BUFFER.fullmatch(name)):
             if int(match[1]) < len(self._sk_buckets):
-                return _current(self._sk_buckets[int(match[1])])
+                return _repaired_buffer(self._sk_buckets[int(match[1])])
             raise AttributeError(
                 f"There is no {name}: this wrapper has {len(self._sk_buckets)} buffers. "
                 "flat_parameters() lists them, with the parameters that are in no bucket."
@@ -116,16 +125,34 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         # A child of that name comes first, so that every parameter's name is a path to it.
         if name == "module" and name not in dict(self.named_children()):
             return self._sk_module
-        return super().__getattr__(name)
+        return getattr(self._sk_module, name)
+
+    def _sk_owns(self, name: str) -> bool:
+        mine = name in self.__dict__ or hasattr(type(self), name) or name.startswith("_sk_")
+        return mine or "_sk_module" not in self.__dict__
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not _BUFFER.fullmatch(name):
-            super().__setattr__(name, value)
+        if self._sk_owns(name):
+            object.__setattr__(self, name, value)
+        elif not _BUFFER.fullmatch(name):
+            setattr(self._sk_module, name, value)
         elif value is not getattr(self, name, None):  # `wrapper.flat_param0 += 1` assigns it back.
             raise ArgumentError(
                 f"{name} cannot be replaced: its members live in its memory.\n"
                 f"Write into it, as in `{name}.data.copy_(values)`."
             )
+
+    def __delattr__(self, name: str) -> None:
+        if self._sk_owns(name):
+            object.__delattr__(self, name)
+        else:
+            delattr(self._sk_module, name)
+
+    def __dir__(self) -> list[str]:
+        return sorted({*object.__dir__(self), *dir(self._sk_module)})
+
+    def __getitem__(self, key: Any) -> Any:
+        return self._sk_module[key]  # type: ignore[index]
 
     def __repr__(self) -> str:
         buffers = f"{len(self._sk_buckets)} buffers, leaf={self._sk_leaf!r}"
@@ -138,7 +165,7 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
             for index, names in enumerate(bucket.names):
                 entries = (state.get(prefix + name) for name in names)
                 aliases = [entry for entry in entries if bucket.is_alias(index, entry)]
-                values = bucket.solo(index) if aliases else None
+                values = bucket.member_storage_view(index) if aliases else None
                 for entry in aliases:
                     entry.data = values
         return state
@@ -156,7 +183,7 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
     def _sk_converting(self) -> Iterator[None]:
         self._sk_repair()
         for bucket in self._sk_buckets:
-            bucket.loosen()
+            bucket.unlink()
         try:
             yield
         finally:
@@ -172,13 +199,13 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         return super().__getstate__()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        watch_optimizers()
+        # Module.__setstate__ would give the wrapper tables of its own.
+        self.__dict__.update(state)
 
 
-def _current(bucket: Bucket) -> nn.Parameter:
+def _repaired_buffer(bucket: Bucket) -> nn.Parameter:
     bucket.repair()
-    bucket.flat._sk_inherit(shared_annotations(bucket.members))
+    bucket.flat._sk_inherit_annotations(shared_annotations(bucket.members))
     return bucket.flat
 
 
@@ -187,7 +214,7 @@ def _warn_of_mixed_annotations(bucket: Bucket) -> None:
     pairs = zip(bucket.members, bucket.names, strict=True)
     if odd := [names[0] for member, names in pairs if annotations_of(member).keys() - shared]:
         warnings.warn(
-            f"The annotations of {listing(odd)} changed after flattening, and {bucket.name} "
+            f"The annotations of {join_names(odd)} changed after flattening, and {bucket.name} "
             "carries only those that all its members share. Annotate before flattening.",
             stacklevel=4,
         )
@@ -195,7 +222,9 @@ def _warn_of_mixed_annotations(bucket: Bucket) -> None:
 
 def _after_loading(wrapper: FlattenParamsWrapper, incompatible_keys: Any) -> None:
     wrapper._sk_repair(retie=True)
-    wrapper._sk_finish_loading(incompatible_keys)
+    # `load_state_dict` runs the hooks of the wrapper only, since the module is not its child.
+    for hook in _compat.load_post_hooks(wrapper._sk_module):
+        hook(wrapper._sk_module, incompatible_keys)
 
 
 def _check_arguments(module: object, leaf: object, unused: object) -> None:
@@ -218,6 +247,6 @@ def _check_arguments(module: object, leaf: object, unused: object) -> None:
     ]
     if taken or inside:
         raise ArgumentError(
-            f"{listing(taken or [tied[0] for tied in inside[0]._sk_buckets[0].names])} "
+            f"{join_names(taken or [tied[0] for tied in inside[0]._sk_buckets[0].names])} "
             "cannot be flattened twice.\nCall unflatten() on the earlier wrapper first."
         )

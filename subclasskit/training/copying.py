@@ -9,8 +9,9 @@ import torch
 from torch import nn
 
 from .._core import pytree
+from .._core.protocols import AnnotatedTensor
 from ..errors import ArgumentError
-from ..parameters import annotations_of, apply_annotations
+from ..parameters import annotations_of, combine
 
 _ALIASES = {"ref": "reference", "clone": "copy", "deepclone": "deepcopy"}
 
@@ -38,10 +39,10 @@ class Copier:
     def _once(self, tensor: torch.Tensor, by: str) -> torch.Tensor:
         if id(tensor) not in self._made:
             new = self._copy(tensor, by)
-            # First, since a field may lead back to its own parameter.
+            # It is recorded first, since a field may lead back to its own parameter.
             self._made[id(tensor)] = tensor, new
             if new is not tensor:
-                hand_over(tensor, new, self)
+                copy_annotations(tensor, new, self)
         return self._made[id(tensor)][1]
 
     def _copy(self, tensor: torch.Tensor, by: str) -> torch.Tensor:
@@ -60,17 +61,20 @@ class Copier:
         return new
 
 
-def hand_over(old: torch.Tensor, new: torch.Tensor, take: Callable[[Any], Any]) -> None:
+def copy_annotations(old: torch.Tensor, new: torch.Tensor, convert: Callable[[Any], Any]) -> None:
     """Gives `new` the annotations of `old`, which operators drop. It keeps its history."""
-    if annotations := annotations_of(old):
-        apply_annotations(new, pytree.tree_map(take, annotations))
+    if isinstance(old, AnnotatedTensor):
+        old._sk_copy_annotations_to(new, lambda value: pytree.tree_map(convert, value))
+    elif annotations_of(old):
+        # A class that `sk.register` admitted has no declared fields, only the attributes below.
+        object.__setattr__(new, "__class__", combine(type(new), *annotations_of(old)))
     elif type(new) in (torch.Tensor, nn.Parameter) and _is_bare_subclass(type(old)):
         new.__class__ = type(old)
     else:
         return
     for key, value in vars(old).items():
         if key not in vars(new) and not key.startswith(("_sk_", "__")):
-            vars(new)[key] = pytree.tree_map(take, value)
+            vars(new)[key] = pytree.tree_map(convert, value)
 
 
 def _is_bare_subclass(cls: type) -> bool:

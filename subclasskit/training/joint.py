@@ -9,11 +9,12 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _compat
+from .._core.transaction import Transaction
 from ..errors import ArgumentError
 
 
 class JointOptimizer(Optimizer):
-    """The groups and state of its parts, in order, read live: loading a state replaces them."""
+    """Shows the groups and state of its parts. It reads them anew, as loading replaces them."""
 
     def __init__(self, parts: Sequence[Optimizer]) -> None:
         # Schedulers look here for momentum or betas, and then set it in every group.
@@ -84,16 +85,12 @@ class JointOptimizer(Optimizer):
                 f"{type(self).__name__}.load_state_dict: its groups have {ours} parameters, and "
                 f"those of the state have {theirs}.\nBuild it with the same model and overrides."
             )
-        before = [dict(vars(part)) for part in self._parts]
-        try:
+        with Transaction() as undo:
             for part in self._parts:
+                undo.on_rollback(vars(part).update, dict(vars(part)))
                 own, groups = groups[: len(part.param_groups)], groups[len(part.param_groups) :]
                 numbers = {old: new for new, old in enumerate(_numbers_in(own))}
                 part.load_state_dict(_renumbered(own, state_dict, numbers))
-        except Exception:
-            for part, attributes in zip(self._parts, before, strict=True):
-                vars(part).update(attributes)
-            raise
         for hook in _compat.optimizer_hooks(self, "load_state_dict_post"):
             hook(self)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,13 +13,15 @@ from torch import nn
 
 from .. import _compat
 from .._compat import distributed
+from .._core import pytree
+from .._core.ddp import DDPFinder, ddps_over
+from .._core.memory import MemoryIndex
 from ..errors import ArgumentError, SubclassError
-from .ddp_amp_guards import Surroundings, reduced_by
-from .factories import Factory, build, places_in
-from .footprints import Footprints
-from .graphs import Survey, survey
+from .backward_graph import BackwardGraph, read_graph
+from .ddp_amp_guards import refuse_scaled_loss, require_reduction
 from .joint import JointOptimizer, parameters_of
-from .stepping import EarlySteps, Entry
+from .overrides import Factory, build_optimizers, parameter_infos
+from .step_in_backward import OptimizedParameter, StepInBackward
 
 
 class ModuleOptimizer(JointOptimizer):
@@ -33,7 +36,11 @@ class ModuleOptimizer(JointOptimizer):
         overrides: Other factories, by glob on module names. A glob takes the modules that it
             matches and everything inside them, and the first that matches wins.
         clip_value: Clamps each element of the gradients to this size before every update.
+        scaler: A `GradScaler` with which `backward` scales the loss, steps and updates the scale.
     """
+
+    scaler: torch.amp.GradScaler | None = None
+    _consumed = False  # Whether the last update was made by `backward`.
 
     def __init__(
         self,
@@ -42,9 +49,10 @@ class ModuleOptimizer(JointOptimizer):
         overrides: Mapping[str, Factory] | None = None,
         *,
         clip_value: float | None = None,
+        scaler: torch.amp.GradScaler | None = None,
     ) -> None:
-        places = places_in(model) if isinstance(model, nn.Module) else []
-        if not places:
+        infos = parameter_infos(model) if isinstance(model, nn.Module) else []
+        if not infos:
             raise ArgumentError(
                 f"ModuleOptimizer: `model` is a {type(model).__name__} that holds no parameters "
                 "by name.\nPass the torch.nn.Module to train, not its parameters()."
@@ -59,16 +67,33 @@ class ModuleOptimizer(JointOptimizer):
             raise ArgumentError(
                 f"ModuleOptimizer: clip_value={clip_value!r}.\nPass a positive number, or None."
             )
-        super().__init__(build(places, factory, overrides))
-        self.clip_value = clip_value
-        self._model, self._places = model, places
-        self._surroundings = Surroundings()
+        if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+            raise ArgumentError(
+                f"ModuleOptimizer: scaler={scaler!r}.\nPass a torch.amp.GradScaler, or None."
+            )
+        super().__init__(build_optimizers(infos, factory, overrides))
+        self.clip_value, self.scaler = clip_value, scaler
+        self._model, self._infos = model, infos
+        self._ddp_finder = DDPFinder(model)
 
-    _consumed = False  # whether the last update was made by `backward`
+    @functools.cached_property
+    def _ddp_finder(self) -> DDPFinder:
+        """A copy makes its own at first use, when its model is sure to be unpickled."""
+        return DDPFinder(self._model)
+
+    @functools.cached_property
+    def _scaler_scan(self) -> _compat.GradScalerScan:
+        return _compat.GradScalerScan()
 
     def __getstate__(self) -> dict[str, Any]:
-        keys = ("clip_value", "_model", "_places", "_surroundings")
-        return super().__getstate__() | {key: vars(self)[key] for key in keys}
+        keys = ("clip_value", "scaler", "_model", "_infos")
+        return super().__getstate__() | {key: getattr(self, key) for key in keys}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_places" in state:  # Version 1 wrote these names.
+            state["_infos"] = state.pop("_places")
+            del state["_surroundings"]
+        super().__setstate__(state)
 
     @_compat.disable_dynamo
     def backward(
@@ -79,33 +104,42 @@ class ModuleOptimizer(JointOptimizer):
         """Runs backward, updates every parameter that has a gradient, and frees the gradients.
 
         Gradients that earlier calls of `loss.backward()` left are part of the update. `loss` and
-        `gradient` are as in `torch.autograd.backward`: one tensor or several.
+        `gradient` are as in `torch.autograd.backward`: one tensor or several. With a `scaler`,
+        pass the loss unscaled.
         """
         losses, gradients = _checked(loss, gradient)
         entries = self._entries()
-        memory = Footprints()
-        for entry in entries.values():
-            memory.add(entry.param)
-        graph = survey(losses, memory)
-        self._surroundings.refuse_scaled_loss(graph.factors)
+        memory = MemoryIndex(
+            (key, leaf) for key, e in entries.items() for leaf in pytree.leaf_tensors(e.param)
+        )
+        graph = read_graph(losses, memory)
+        refuse_scaled_loss(graph.factors, self.scaler, self._scaler_scan)
         if any(e.param.requires_grad for k, e in entries.items() if k not in graph.accumulators):
             self._refuse_replaced(entries)
 
-        # Under DDP nothing is early: it reduces whole buckets, and returns them as backward ends.
-        ddps = self._surroundings.ddps_over(entries)
-        early = [] if ddps or self._has_step_hooks() else _independent(entries, graph, memory)
-        steps = EarlySteps(entries, self.clip_value)
+        # DDP returns the reduced gradients as backward ends, and one infinite gradient makes a
+        # scaler skip the whole step. So under either of them no update is early.
+        unreduced = self._ddp_finder.unreduced_parameters()
+        ddps = ddps_over(entries.keys())
+        scaler = self.scaler if self.scaler is not None and self.scaler.is_enabled() else None
+        waits = ddps or scaler or self._has_step_hooks()
+        early = [] if waits else _independent(entries, graph, memory, unreduced)
+        steps = StepInBackward(entries, self.clip_value)
         progress = ""
         try:
             with contextlib.ExitStack() as stack:
                 for ddp in ddps:
-                    stack.enter_context(reduced_by(ddp))
+                    stack.enter_context(require_reduction(ddp))
                 stack.enter_context(steps.attached(graph, early))
-                torch.autograd.backward(losses, gradients)
+                torch.autograd.backward(scaler.scale(losses) if scaler else losses, gradients)
             rest = [entry for entry in entries.values() if entry.param.grad is not None]
             progress = f" The step that failed was for: {_modules(rest)}." if rest else ""
             self._consumed = False
-            self.step()  # even with nothing left, as schedulers and hooks count the calls
+            if scaler:
+                scaler.step(self)
+                scaler.update()
+            else:
+                self.step()  # Schedulers and hooks count the calls, even if nothing is left.
         except BaseException as error:
             report = f"Already updated: {_modules(list(steps.updated.values()))}.{progress}"
             if not steps.updated or not isinstance(error, Exception):
@@ -141,53 +175,60 @@ class ModuleOptimizer(JointOptimizer):
                 part.step()
         return loss
 
-    def _entries(self) -> dict[int, Entry]:
-        places = {id(place.param): place for place in self._places}
+    def _entries(self) -> dict[int, OptimizedParameter]:
+        infos = {id(info.param): info for info in self._infos}
         entries = {}
         for part in self._parts:
             for index, group in enumerate(part.param_groups):
                 for param in itertools.filterfalse(nn.parameter.is_lazy, group["params"]):
-                    place = places.get(id(param))
-                    name = place.name if place else f"a parameter of shape {tuple(param.shape)}"
-                    module = (place.modules[0] or "the model itself") if place else name
-                    entries[id(param)] = Entry(param, name, module, part, index)
+                    info = infos.get(id(param))
+                    name = info.name if info else f"a parameter of shape {tuple(param.shape)}"
+                    module = (info.modules[0] or "the model itself") if info else name
+                    entries[id(param)] = OptimizedParameter(param, name, module, part, index)
         return entries
 
-    def _refuse_replaced(self, entries: Mapping[int, Entry]) -> None:
+    def _refuse_replaced(self, entries: Mapping[int, OptimizedParameter]) -> None:
         now = {id(param): param for param in self._model.parameters()}
-        known = {id(place.param) for place in self._places} | entries.keys()
+        known = {id(info.param) for info in self._infos} | entries.keys()
         if not any(p.is_leaf and p.requires_grad for key, p in now.items() if key not in known):
             return
-        for place in self._places:
+        for info in self._infos:
             # FSDP2 puts the gathered parameter in a sharded one's slot from forward to backward.
-            if id(place.param) not in now and not hasattr(place.param, "device_mesh"):
+            if id(info.param) not in now and not hasattr(info.param, "device_mesh"):
                 raise SubclassError(
-                    f"ModuleOptimizer.backward: {place.name} was replaced after the optimizer was "
+                    f"ModuleOptimizer.backward: {info.name} was replaced after the optimizer was "
                     "built, so it would not be trained.\n"
                     "Build the optimizer after wrapping, sharding or loading the model."
                 )
 
     def _has_step_hooks(self) -> bool:
-        """Whether some hook expects to be called once, with all the gradients in place."""
+        """Whether some hook expects to be called once, with all the gradients in info."""
         hooks = _compat.optimizer_hooks
         inner = (hooks(part, "step_pre") + hooks(part, "step_post") for part in self._parts)
         return bool(hooks(self, "step_pre")) or any(inner)
 
 
-def _independent(entries: Mapping[int, Entry], graph: Survey, memory: Footprints) -> list[Entry]:
+def _independent(
+    entries: Mapping[int, OptimizedParameter],
+    graph: BackwardGraph,
+    memory: MemoryIndex[int],
+    unreduced: set[int] | None,
+) -> list[OptimizedParameter]:
     """The parameters that can be updated during backward. The rest get an ordinary step after."""
     params = [entry.param for entry in entries.values()]
-    linked = memory.shared() | _compat.sharing_a_version_counter(params)
+    linked = {key for group in memory.groups() for key in group}
+    linked |= _compat.sharing_a_version_counter(params)
     return [
         entry
         for key, entry in entries.items()
         if key in graph.accumulators
         and key not in linked
+        and (unreduced is None or key in unreduced)
         and not distributed.is_fsdp1_parameter(entry.param)
     ]
 
 
-def _modules(entries: list[Entry]) -> str:
+def _modules(entries: list[OptimizedParameter]) -> str:
     return ", ".join(dict.fromkeys(entry.module for entry in entries)) or "none"
 
 

@@ -9,10 +9,18 @@ import torch
 from torch import nn
 
 from .._core import pytree
+from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..parameters import annotations_of
-from .copying import Copier, hand_over
-from .targets import Container, checked, is_module_state, is_optimizer, named_containers, present
+from .copying import Copier, copy_annotations
+from .targets import (
+    Container,
+    checked,
+    is_module_state,
+    is_optimizer,
+    named_containers,
+    without_none,
+)
 
 Write = tuple[Any, Any, Any]  # container, key, value; or optimizer, None, state
 
@@ -25,22 +33,18 @@ def recover_state_dict(target: Any, state: Any) -> None:
     parameters, raises and changes nothing.
     """
     writes = list(_writes(checked(target, "recover_state_dict"), state, "target"))
-    # Only an optimizer can still refuse, so those go first and are taken back if one does.
-    loads = [(item, value) for item, _, value in writes if is_optimizer(item)]
-    before = [(optimizer, optimizer.state_dict()) for optimizer, _ in loads]
-    for done, (optimizer, value) in enumerate(loads, 1):
-        try:
-            optimizer.load_state_dict(value)
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            for changed, old in before[:done]:
-                changed.load_state_dict(old)
-            raise _misfit(type(optimizer).__name__, f"refused it ({error})") from error
-    for container, key, value in writes:
-        if is_optimizer(container):
-            continue
+    with Transaction() as undo:
+        # Only an optimizer can still refuse its state, so the optimizers go first.
+        for optimizer, _, value in (write for write in writes if is_optimizer(write[0])):
+            undo.on_rollback(optimizer.load_state_dict, optimizer.state_dict())
+            try:
+                optimizer.load_state_dict(value)
+            except (KeyError, TypeError, ValueError, RuntimeError) as error:
+                raise _mismatch(type(optimizer).__name__, f"refused it ({error})") from error
+    for container, key, value in (write for write in writes if not is_optimizer(write[0])):
         old = container[key]
         if old is not None and not value.is_leaf and not annotations_of(value):
-            hand_over(old, value, lambda field: field)
+            copy_annotations(old, value, lambda field: field)
         container[key] = value
 
 
@@ -82,7 +86,7 @@ def _module_writes(target: Any, state: Any) -> Iterator[Write]:
         buffers = {f"buffers[{i}]": own for i, own in enumerate(target.buffers)}
     yield from _container_writes(params, state.params, "parameters")
     _check_ties(params, state.params)
-    if state.buffers:  # none were taken under with_buffers=False
+    if state.buffers:  # There are none after with_buffers=False.
         copier = Copier("reference", None, "recover_state_dict")
         for container, key, tensor in _container_writes(buffers, state.buffers, "buffers"):
             yield container, key, copier.detached(tensor) if state.detach_buffers else tensor
@@ -93,13 +97,13 @@ def _container_writes(
 ) -> Iterator[Write]:
     for position, (prefix, own) in enumerate(named.items()):
         dotted = f"{prefix}." if prefix else ""
-        new = present(given[position]) if position < len(given) else {}
+        new = without_none(given[position]) if position < len(given) else {}
         # A buffer that holds None may be filled, as a cache is. A missing bias may not.
         fillable = new if kind == "buffers" else ()
-        slots = {key: t for key, t in own.items() if t is not None or key in fillable}
-        _check_keys(slots, new, dotted.__add__)
+        expected = {key: t for key, t in own.items() if t is not None or key in fillable}
+        _check_keys(expected, new, dotted.__add__)
         for key, tensor in new.items():
-            _check_tensor(tensor if slots[key] is None else slots[key], tensor, dotted + key)
+            _check_tensor(tensor if expected[key] is None else expected[key], tensor, dotted + key)
             yield own, key, tensor
     for position, extra in enumerate(given[len(named) :], len(named)):
         _check_keys({}, extra, f"{{}} (in dict {position} of the {kind})".format)
@@ -108,7 +112,7 @@ def _container_writes(
 def _check_ties(named: dict[str, Any], given: tuple[Container, ...]) -> None:
     first: dict[int, tuple[str, torch.Tensor]] = {}
     for (prefix, own), new in zip(named.items(), given, strict=False):
-        for key, tensor in present(own).items():
+        for key, tensor in without_none(own).items():
             name = f"{prefix}.{key}" if prefix else key
             other, replacement = first.setdefault(id(tensor), (name, new[key]))
             if replacement is not new[key]:
@@ -121,7 +125,7 @@ def _check_ties(named: dict[str, Any], given: tuple[Container, ...]) -> None:
 def _check_optimizer_state(optimizer: Any, state: Any) -> None:
     name, current = type(optimizer).__name__, optimizer.state_dict()
     if is_module_state(state) or pytree.children(state) is None:
-        raise _misfit(name, f"was given a {type(state).__name__}")
+        raise _mismatch(name, f"was given a {type(state).__name__}")
     own, new = pytree.children(current) or {}, pytree.children(state) or {}
     _check_keys(own, new, lambda key: f"entry {key!r} of {name}'s state")
     for key in own:
@@ -137,21 +141,21 @@ def _check_optimizer_state(optimizer: Any, state: Any) -> None:
 def _check_keys(own: Mapping[Any, Any], new: Mapping[Any, Any], label: Any) -> None:
     for key in own:
         if key not in new:
-            raise _misfit(label(key), "is missing from the state")
+            raise _mismatch(label(key), "is missing from the state")
     for key in new:
         if key not in own:
-            raise _misfit(label(key), "is in the state but not in the target")
+            raise _mismatch(label(key), "is in the state but not in the target")
 
 
 def _check_tensor(own: torch.Tensor, new: object, name: str) -> None:
     if not isinstance(new, torch.Tensor):
-        raise _misfit(name, f"is a {type(new).__name__} in the state, not a tensor")
+        raise _mismatch(name, f"is a {type(new).__name__} in the state, not a tensor")
     if (own.shape, own.dtype) != (new.shape, new.dtype):
         ours, theirs = (f"{t.dtype} of shape {tuple(t.shape)}" for t in (own, new))
-        raise _misfit(name, f"is {ours} in the target and {theirs} in the state")
+        raise _mismatch(name, f"is {ours} in the target and {theirs} in the state")
 
 
-def _misfit(name: str, problem: str) -> ArgumentError:
+def _mismatch(name: str, problem: str) -> ArgumentError:
     return ArgumentError(
         f"recover_state_dict: {name} {problem}.\n"
         "Nothing was changed. Pass a state that was extracted from a target of the same structure."

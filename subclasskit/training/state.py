@@ -23,7 +23,7 @@ from .targets import (
     is_module_state,
     is_optimizer,
     named_containers,
-    present,
+    without_none,
 )
 
 T = TypeVar("T")
@@ -120,21 +120,21 @@ def module_clone(
     if copier.by != "deepcopy":
         # A copy of a FlattenParamsWrapper moves its parameters into a new buffer, and these are
         # the original's or are computed from them. So the clone is of the module inside.
-        for stand_in, inner in _stand_ins(objects):
-            memo[id(stand_in)] = copy.deepcopy(inner, memo)
+        for alias, inner in _module_aliases(objects):
+            memo[id(alias)] = copy.deepcopy(inner, memo)
 
     def clone(item: Any) -> Any:
         if not has_state(item):
             return copier(item)
-        twin = copy.deepcopy(item, memo)
+        cloned = copy.deepcopy(item, memo)
         if isinstance(item, nn.Module):
             # A module with its own __deepcopy__, such as a scripted one, may ignore the memo.
-            owns, news = (sum(extract_module_containers(m), ()) for m in (item, twin))
+            owns, news = (sum(extract_module_containers(m), ()) for m in (item, cloned))
             for own, new in zip(owns, news, strict=True):
-                for key, tensor in present(own).items():
+                for key, tensor in without_none(own).items():
                     if new[key] is not memo[id(tensor)]:
                         new[key] = memo[id(tensor)]
-        return twin
+        return cloned
 
     return pytree.tree_map(clone, target)
 
@@ -144,7 +144,7 @@ def stop_gradient(target: Any) -> None:
     for _, item in pytree.tree_leaves_with_path(checked(target, "stop_gradient")):
         if isinstance(item, nn.Module):
             params, buffers = extract_module_containers(item)
-            item = [present(container) for container in params + buffers]
+            item = [without_none(container) for container in params + buffers]
         elif is_optimizer(item):
             item = item.state_dict()
         for tensor in pytree.tensors_by_path(item).values():
@@ -159,8 +159,8 @@ def module_detach_(target: T) -> T:
     return target
 
 
-def _stand_ins(objects: list[Any]) -> list[tuple[nn.Module, nn.Module]]:
-    """The modules that present another one in their place, each with that other."""
+def _module_aliases(objects: list[Any]) -> list[tuple[nn.Module, nn.Module]]:
+    """Each module whose `modules()` starts with another module, paired with that module."""
     roots = [item for item in objects if isinstance(item, nn.Module)]
     below = [child for root in roots for part in root.modules() for child in part.children()]
     pairs = ((module, next(module.modules())) for module in reversed(roots + below))
@@ -168,9 +168,9 @@ def _stand_ins(objects: list[Any]) -> list[tuple[nn.Module, nn.Module]]:
 
 
 def _copy_state(state: ModuleState, copier: Copier) -> ModuleState:
-    params = tuple({key: copier(t) for key, t in present(own).items()} for own in state.params)
+    params = tuple({key: copier(t) for key, t in without_none(own).items()} for own in state.params)
     take = copier.detached if state.detach_buffers else copier
-    buffers = tuple({key: take(t) for key, t in present(own).items()} for own in state.buffers)
+    buffers = tuple({key: take(t) for key, t in without_none(own).items()} for own in state.buffers)
     return state._replace(params=params, buffers=buffers)
 
 

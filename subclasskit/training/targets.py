@@ -50,18 +50,16 @@ def checked(target: Any, caller: str) -> Any:
 
 
 def named_containers(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    params, buffers = {}, {}
-    for name, part in module.named_modules():
-        own_params, own_buffers = (
-            _compat.tensor_table(part, True),
-            _compat.tensor_table(part, False),
-        )
-        if len(own_params):
-            params[name] = own_params
-        if len(own_buffers):
-            buffers[name] = own_buffers
-    return params, buffers
+    """The tables of parameters and of buffers that are not empty, by the name of their module."""
+    # As in TorchOpt, a module that is used twice, or that holds its parent, is visited once.
+    modules = dict(module.named_modules())
+
+    def tables(of_parameters: bool) -> dict[str, Any]:
+        found = {name: _compat.tensor_table(part, of_parameters) for name, part in modules.items()}
+        return {name: table for name, table in found.items() if len(table)}
+
+    return tables(True), tables(False)
 
 
-def present(container: Any) -> Container:
+def without_none(container: Any) -> Container:
     return {key: value for key, value in container.items() if value is not None}

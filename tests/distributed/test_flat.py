@@ -120,7 +120,9 @@ def test_flattening_after_ddp_was_built(option, over):
     assert_trained_alike(model, alone(reference, optimizer=adam(reference.parameters())), start)
 
 
-@pytest.mark.parametrize("order", ["flat inside", "deep inside", "flat outside", "side by side"])
+@pytest.mark.parametrize(
+    "order", ["flat inside", "deep inside", "flat outside", "side by side", "compiled beside"]
+)
 @on_two_ranks
 def test_a_flat_leaf_never_trains_on_gradients_that_were_not_reduced(order):
     model = build()
@@ -132,6 +134,10 @@ def test_a_flat_leaf_never_trains_on_gradients_that_were_not_reduced(order):
             called = DDP(nn.Sequential(flat := flatten(model, leaf="flat")))
         elif order == "flat outside":
             called = flat = flatten(DDP(model), leaf="flat")
+        elif order == "compiled beside":
+            torch.compiler.reset()
+            called = DDP(torch.compile(model, backend="aot_eager", fullgraph=True))
+            flat = flatten(model, leaf="flat")
         else:
             called, flat = DDP(model), flatten(model, leaf="flat")
         train(called, optimizer=sgd(flat.flat_parameters()))

@@ -1,6 +1,11 @@
 """ModuleOptimizer steps on reduced gradients, or refuses and leaves the weights alone."""
 
 import contextlib
+import copy
+import gc
+import pickle
+import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -90,6 +95,73 @@ def test_built_before_ddp():
     model = build()
     optimizer = optimizer_for(model)
     assert_trains_as_one_process(DDP(model), optimizer)
+
+
+def has_hooks(model):
+    return any(module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize("around", ["the model", "a parent", "its children", "compiled code"])
+@on_two_ranks
+def test_ddp_is_found_without_a_search_of_the_heap(around):
+    model = build()
+    optimizer = optimizer_for(model)
+    if around == "its children":
+        ddps = [DDP(child) for child in model.children()]
+        called = torch.nn.Sequential(*ddps)
+    elif around == "compiled code":
+        torch.compiler.reset()
+        ddps = [called := DDP(torch.compile(model, backend="aot_eager", fullgraph=True))]
+    else:
+        ddps = [called := DDP(model if around == "the model" else torch.nn.Sequential(model))]
+    with contextlib.ExitStack() as stack:
+        for ddp in ddps:
+            stack.enter_context(ddp.no_sync())
+        loss = loss_of(called, 0, dist.get_rank())
+    with mock.patch.object(gc, "get_objects", None):
+        assert_refuses(model, optimizer, loss, "did not reduce")
+    assert not has_hooks(model)
+
+
+@on_two_ranks
+def test_built_between_forward_and_backward():
+    ddp, plain = DDP(build()), build()
+    loss = loss_of(ddp, 0, dist.get_rank())
+    sk.ModuleOptimizer(ddp.module, sgd).backward(loss)
+    (sum(loss_of(plain, 0, rank) for rank in range(WORLD)) / WORLD).backward()
+    sgd(plain.parameters()).step()
+    torch.testing.assert_close(values(ddp), values(plain))
+
+
+@on_two_ranks
+def test_in_a_process_group_without_ddp_it_still_updates_during_backward():
+    model, freed = build(), []
+    optimizer = optimizer_for(model)
+    start = model.c.weight.detach().clone()
+    model.a.weight.register_hook(lambda _: freed.append(not torch.equal(model.c.weight, start)))
+    optimizer.backward(loss_of(model, 0, 0))
+    assert freed == [True]
+
+
+@on_two_ranks
+def test_its_hooks_stay_on_neither_the_model_nor_a_copy():
+    model = build()
+    optimizer = optimizer_for(model)
+    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
+        loss_of(other, 0, 0)
+        assert not has_hooks(other)
+    assert has_hooks(model)
+    gone = weakref.ref(optimizer)
+    del optimizer
+    assert gone() is None and not has_hooks(model)
+
+
+@on_two_ranks
+def test_with_a_scaler():
+    ddp = DDP(build())
+    scaler = torch.amp.GradScaler(torch.device(DEVICE).type)
+    optimizer = sk.ModuleOptimizer(ddp.module, sgd, {"*c": adam}, scaler=scaler)
+    assert_trains_as_one_process(ddp, optimizer)
 
 
 @on_two_ranks

@@ -454,6 +454,59 @@ def test_a_scaled_loss_raises_before_any_update():
     optimizer.backward(loss_of(model) * torch.tensor(1024.0))
 
 
+def test_a_scaler_that_gc_freeze_hides_still_stops_a_scaled_loss():
+    model, twin = pair()
+    scaler = torch.amp.GradScaler("cpu")
+    gc.freeze()
+    try:
+        for options in ({}, {"scaler": scaler}):
+            optimizer = sk.ModuleOptimizer(model, sgd, **options)
+            with pytest.raises(sk.SubclassError, match="scaler=scaler"):
+                optimizer.backward(scaler.scale(loss_of(model)))
+        assert_same_weights(model, twin)
+        sk.ModuleOptimizer(model, sgd).backward(loss_of(model) * torch.tensor(0.5) * 1024.0)
+    finally:
+        gc.unfreeze()
+    ordinary_step(sgd(twin.parameters()), loss_of(twin) * 512)
+    assert_same_weights(model, twin)
+
+
+@pytest.mark.parametrize("factory", [sgd, adam, fused_adam])
+@pytest.mark.parametrize("enabled", [True, False])
+def test_with_a_scaler_backward_is_the_plain_scaler_loop(factory, enabled, monkeypatch):
+    model, twin = pair()
+    ours, theirs = (torch.amp.GradScaler("cpu", growth_interval=2, enabled=enabled) for _ in "ab")
+    optimizer, plain = sk.ModuleOptimizer(model, factory, scaler=ours), factory(twin.parameters())
+    monkeypatch.delattr(gc, "get_objects")
+    # The second weight overflows once it is scaled.
+    for weight in (1.0, 1e38 if enabled else 2.0, 1.0, 0.5, 1.0):
+        ours.scale(loss_of(model)).backward()
+        optimizer.backward(loss_of(model) * torch.tensor(weight))
+        for factor in (1.0, weight):
+            theirs.scale(loss_of(twin) * factor).backward()
+        theirs.step(plain)
+        theirs.update()
+        plain.zero_grad()
+        assert_same_weights(model, twin)
+        assert ours.get_scale() == theirs.get_scale()
+        assert (ours.get_scale() == 2**15) or weight < 1e38
+    assert pickle.loads(pickle.dumps(optimizer)).scaler.state_dict() == theirs.state_dict()
+
+
+def test_a_scaler_must_be_a_grad_scaler():
+    with pytest.raises(sk.SubclassError, match="scaler=1024"):
+        sk.ModuleOptimizer(Net(chain), sgd, scaler=1024)
+
+
+def test_without_a_process_group_it_registers_no_hook():
+    model, tables = Net(chain), nn.modules.module._global_module_registration_hooks
+    before = dict(tables)
+    optimizer = sk.ModuleOptimizer(model, sgd)
+    optimizer.backward(loss_of(model))
+    assert tables.items() <= before.items()
+    assert not any(module._forward_pre_hooks for module in model.modules())
+
+
 def test_a_scaler_that_is_made_later_is_found_without_a_search_at_every_step(monkeypatch):
     model, searches, search = Net(chain), [], gc.get_objects
     monkeypatch.setattr(gc, "get_objects", lambda: searches.append(1) or search())
@@ -522,6 +575,24 @@ def test_a_hidden_use_of_an_updated_weight_raises(early_use):
     with pytest.raises(sk.SubclassError, match=r"(?s)b\.(weight|bias) .*after its update.*: b"):
         sk.ModuleOptimizer(model, sgd).backward(loss_of(model))
     assert not torch.overrides.has_torch_function((torch.ones(1),))
+
+
+@pytest.mark.parametrize("key", ["run_function", "code"])
+def test_the_reentrant_checkpoint_of_another_library_is_waited_for(key):
+    class Recompute(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, layer):
+            setattr(ctx, key, layer if key == "run_function" else lambda h: layer(h))
+            ctx.x = x.detach().requires_grad_()
+            return layer(x)
+
+        @staticmethod
+        def backward(ctx, grad):
+            with torch.enable_grad():
+                getattr(ctx, key)(ctx.x).backward(grad)
+            return ctx.x.grad, None
+
+    train_both(*pair(lambda m, x: m.b(Recompute.apply(m.a(x), m.b))), sgd)
 
 
 def test_a_nested_backward_that_comes_first_is_waited_for():

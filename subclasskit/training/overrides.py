@@ -1,16 +1,17 @@
-"""Sharing a model's parameters out among optimizer factories."""
+"""Dividing a model's parameters among the default optimizer factory and its overrides."""
 
 from __future__ import annotations
 
 import fnmatch
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 from torch.optim import Optimizer
 
+from .._core import module_tree
 from ..errors import ArgumentError
 from .joint import parameters_of
 
@@ -18,46 +19,45 @@ Factory = Callable[[list[nn.Parameter]], Optimizer]
 
 
 @dataclass
-class Place:
-    """Where a parameter sits. A tied one belongs to the first module that holds it."""
+class ParameterInfo:
+    """A parameter and the names of its modules. A tied one belongs to the first of them."""
 
     param: nn.Parameter
     key: str
-    modules: list[str] = field(default_factory=list)
+    modules: list[str]
 
     @property
     def name(self) -> str:
         return f"{self.modules[0]}.{self.key}" if self.modules[0] else self.key
 
 
-def places_in(model: nn.Module) -> list[Place]:
-    # A module may hide some of what it holds from optimizers, by overriding named_parameters.
+def parameter_infos(model: nn.Module) -> list[ParameterInfo]:
+    slots = module_tree.named_slots(module_tree.named_modules(model, attribute_paths=True))
+    found = {
+        id(tensor): (held[0].key, [name.rpartition(".")[0] for name in names])
+        for tensor, names, held in module_tree.unique_tensors(slots)
+    }
+    # A module may offer optimizers other parameters than it holds, by overriding named_parameters.
     offered = {id(param): param for param in model.parameters()}
-    found: dict[int, Place] = {}
-    for name, module in model.named_modules(remove_duplicate=False):
-        for key, param in nn.Module.named_parameters(module, recurse=False):
-            found.setdefault(id(param), Place(param, key)).modules.append(name)
-    return [
-        found.get(number) or Place(param, "a parameter", [""]) for number, param in offered.items()
-    ]
+    return [ParameterInfo(p, *found.get(key, ("a parameter", [""]))) for key, p in offered.items()]
 
 
-def build(
-    places: list[Place], factory: Factory, overrides: Mapping[str, Factory]
+def build_optimizers(
+    infos: list[ParameterInfo], factory: Factory, overrides: Mapping[str, Factory]
 ) -> list[Optimizer]:
     """One optimizer for each factory that has parameters, the default one first."""
     shares: dict[str | None, list[nn.Parameter]] = {None: [], **{glob: [] for glob in overrides}}
-    for place in places:
-        globs = {_first_match(module, overrides) for module in place.modules} - {None}
+    for info in infos:
+        globs = {_first_match(module, overrides) for module in info.modules} - {None}
         if len(globs) > 1:
             raise ArgumentError(
-                f"ModuleOptimizer: {place.name} is shared by the modules {place.modules}, which "
+                f"ModuleOptimizer: {info.name} is shared by the modules {info.modules}, which "
                 f"different overrides match: {sorted(map(str, globs))}.\nKeep one of them."
             )
-        shares[globs.pop() if globs else None].append(place.param)
+        shares[globs.pop() if globs else None].append(info.param)
     for glob in overrides:
         if not shares[glob]:
-            names = list(dict.fromkeys(place.modules[0] for place in places))
+            names = list(dict.fromkeys(info.modules[0] for info in infos))
             raise ArgumentError(
                 f"ModuleOptimizer: the override {glob!r} gets no parameters.\nMatch a whole module "
                 f"name that no earlier override matches, such as one of {names[:6]}."
@@ -71,7 +71,7 @@ def build(
     if len(taken) != len(set(taken)):
         raise ArgumentError(
             "ModuleOptimizer: a parameter would be stepped twice.\n"
-            "Each factory must build its optimizer from the parameters that it is given."
+            "Each factory must build_optimizers its optimizer from the parameters that it is given."
         )
     return parts
 

@@ -14,14 +14,15 @@ from torch.autograd.graph import Node
 from torch.optim import Optimizer
 
 from .. import _compat
+from .._core import pytree
+from .._core.memory import MemoryIndex
 from ..errors import SubclassError
-from .footprints import Footprints
-from .graphs import StaleReads, Survey
+from .backward_graph import BackwardGraph, StaleReads
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
-    """A parameter, with its place in the model and in an optimizer."""
+class OptimizedParameter:
+    """A parameter, with its module, its optimizer and the index of its group there."""
 
     param: torch.Tensor
     name: str
@@ -31,37 +32,37 @@ class Entry:
 
 
 @dataclass(eq=False)
-class _Unit:
+class _PendingModule:
     """The parameters of one module, and the nodes that must run before they change."""
 
-    entries: list[Entry] = field(default_factory=list)
+    entries: list[OptimizedParameter] = field(default_factory=list)
     waiting: set[Node] = field(default_factory=set)
 
 
-class EarlySteps:
+class StepInBackward:
     """Hooks on the nodes of one graph. Nothing is left on the model, so nothing keeps it alive."""
 
-    def __init__(self, entries: Mapping[int, Entry], clip_value: float | None) -> None:
+    def __init__(self, entries: Mapping[int, OptimizedParameter], clip_value: float | None) -> None:
         self.entries, self.clip_value = entries, clip_value
-        self.updated: dict[int, Entry] = {}
-        self._updated_memory = Footprints()
+        self.updated: dict[int, OptimizedParameter] = {}
+        self._updated_memory: MemoryIndex[int] = MemoryIndex()
         self._watching = False
         self._backward_id: int | None = None
         # Each device runs its part of backward on a thread of its own.
         self._lock = threading.RLock()
 
     @contextlib.contextmanager
-    def attached(self, graph: Survey, early: Iterable[Entry]) -> Iterator[None]:
-        units: dict[str, _Unit] = {}
-        unit_of: dict[int, _Unit] = {}
+    def attached(self, graph: BackwardGraph, early: Iterable[OptimizedParameter]) -> Iterator[None]:
+        units: dict[str, _PendingModule] = {}
+        unit_of: dict[int, _PendingModule] = {}
         for entry in early:
-            unit = unit_of[id(entry.param)] = units.setdefault(entry.module, _Unit())
+            unit = unit_of[id(entry.param)] = units.setdefault(entry.module, _PendingModule())
             unit.entries.append(entry)
             unit.waiting.add(graph.accumulators[id(entry.param)])
         for node, params in graph.readers.items():
             for param in params & unit_of.keys():
                 unit_of[param].waiting.add(node)
-        waiters: dict[Node, list[_Unit]] = {}
+        waiters: dict[Node, list[_PendingModule]] = {}
         for unit in units.values():
             unit.waiting |= graph.barriers
             for node in unit.waiting:
@@ -78,7 +79,11 @@ class EarlySteps:
             yield
         for entry in self.updated.values():
             if entry.param.grad is not None:
-                raise self._late_gradient(entry)
+                raise SubclassError(
+                    f"{entry.name} got more gradient after its update, from a nested backward or "
+                    "another library's hook.\n"
+                    "Use loss.backward() and then optimizer.step() for this model."
+                )
 
     def _begin(self, _: Any) -> None:
         if self._backward_id is None:
@@ -97,18 +102,18 @@ class EarlySteps:
         hooks.enter_context(node.register_prehook(enter))
         hooks.enter_context(node.register_hook(lambda *_: active.close()))
 
-    def _done(self, node: Node, units: list[_Unit], *_: Any) -> None:
+    def _done(self, node: Node, units: list[_PendingModule], *_: Any) -> None:
         with self._lock:
             for unit in units:
                 if _compat.current_graph_task_id() != self._backward_id:
-                    # A backward nested in a custom function: more may follow, so wait to the end.
+                    # More gradient may follow a nested backward, so the update waits to the end.
                     unit.entries.clear()
                 unit.waiting.discard(node)
                 if not unit.waiting:
                     self._step([entry for entry in unit.entries if entry.param.grad is not None])
                     unit.entries.clear()
 
-    def _step(self, entries: list[Entry]) -> None:
+    def _step(self, entries: list[OptimizedParameter]) -> None:
         params = [entry.param for entry in entries]
         if params and self.clip_value is not None:
             torch.nn.utils.clip_grad_value_(params, self.clip_value)
@@ -117,21 +122,14 @@ class EarlySteps:
             _step_only(optimizer, [entry for entry in entries if entry.optimizer is optimizer])
         for param in params:
             param.grad = None
-            if self._watching:
-                self._updated_memory.add(param)
+            for leaf in pytree.leaf_tensors(param) if self._watching else ():
+                self._updated_memory.add(id(param), leaf)
         # A fused optimizer leaves the version alone, and autograd would then not notice that an
         # older graph has saved these weights.
         torch.autograd.graph.increment_version(params)
 
-    @staticmethod
-    def _late_gradient(entry: Entry) -> SubclassError:
-        return SubclassError(
-            f"{entry.name} got more gradient after its update, from a nested backward or another "
-            "library's hook.\nUse loss.backward() and then optimizer.step() for this model."
-        )
 
-
-def _step_only(optimizer: Optimizer, entries: list[Entry]) -> None:
+def _step_only(optimizer: Optimizer, entries: list[OptimizedParameter]) -> None:
     """Steps with the groups narrowed to `entries`."""
     groups = optimizer.param_groups
     narrowed: dict[int, dict[str, Any]] = {}

@@ -2,57 +2,61 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._core import fields, module_tree
+from .._core.memory import MemoryIndex
 from ..errors import ArgumentError
 from ..parameters import annotations_of
-from .classes import same_fields
-from .payloads import obstacle, payload
-from .slots import listing, names_by_id
+from .model_changes import join_names, named_parameters
+from .unwrapping import plain_data, why_not_flattenable
 
-# Past LARGE bytes, copying a gradient costs more than one tensor less saves. Past FULL, the
-# temporaries of an unfused step fall out of the CPU's cache. Accelerators pay more for each
+# For a larger member, copying its gradient costs more than stepping it alone. For a larger bucket,
+# the temporaries of an unfused step fall out of the CPU's cache. Accelerators pay more for each
 # launch and less for each byte.
-LARGE = 128 << 10
-FULL = 1 << 20
+MAX_MEMBER_BYTES = 128 << 10
+MAX_BUCKET_BYTES = 1 << 20
 ACCELERATOR_SCALE = 32
 
 Buckets = list[list[nn.Parameter]]
 
 
-def choose(model: nn.Module, leaf: str) -> Buckets:
+def default_buckets(model: nn.Module, leaf: str) -> Buckets:
     """Groups by dtype, device, `requires_grad` and annotations.
 
-    When the buffer is the leaf, it is wanted for its own sake, and size decides nothing.
+    With leaf="flat" the user differentiates with respect to the buffer, so sizes set no limit.
     """
     by_size = leaf == "members"
-    left_out = _sharing_memory(model).keys() | _better_alone(model, leaf)
+    left_out = _sharing_memory(model).keys() | _not_worth_flattening(model, leaf)
     buckets: Buckets = []
-    filling: list[list[Any]] = []  # Of each kind: its traits, its last bucket, and the bytes in it.
+    # For each kind of parameter: its traits, its latest bucket, and the bytes in that bucket.
+    kinds: list[list[Any]] = []
+    same = functools.partial(fields.equal, tensors_by_identity=True)
     for param in model.parameters():
-        if obstacle(param) or id(param) in left_out:
+        if why_not_flattenable(param) or id(param) in left_out:
             continue
         scale = 1 if param.is_cpu or param.is_meta else ACCELERATOR_SCALE
-        if by_size and param.nbytes > LARGE * scale:
+        if by_size and param.nbytes > MAX_MEMBER_BYTES * scale:
             continue
         traits = (param.dtype, param.device, param.requires_grad, annotations_of(param))
-        kind = next((kind for kind in filling if same_fields(kind[0], traits)), None)
+        kind = next((kind for kind in kinds if same(kind[0], traits)), None)
         if kind is None:
-            filling.append(kind := [traits, None, 0])
-        if kind[1] is None or (by_size and kind[2] + param.nbytes > FULL * scale):
+            kinds.append(kind := [traits, None, 0])
+        if kind[1] is None or (by_size and kind[2] + param.nbytes > MAX_BUCKET_BYTES * scale):
             kind[1:] = [], 0
             buckets.append(kind[1])
         kind[1].append(param)
         kind[2] += param.nbytes
-    # So that flat_param0 is one that trains.
+    # Frozen buckets go last, so that flat_param0 requires grad.
     return sorted(buckets, key=lambda bucket: not bucket[0].requires_grad)
 
 
-def _better_alone(model: nn.Module, leaf: str) -> set[int]:
+def _not_worth_flattening(model: nn.Module, leaf: str) -> set[int]:
     """Weights with sparse gradients, and those that cuDNN keeps in a buffer of its own."""
     alone = set()
     for module in model.modules():
@@ -63,60 +67,54 @@ def _better_alone(model: nn.Module, leaf: str) -> set[int]:
 
 
 def _sharing_memory(model: nn.Module) -> dict[int, str]:
-    """The tensors that overlap another one, by id, with its name. Moving one would part them."""
-    spans = []
-    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
-        if not obstacle(tensor) and not tensor.is_meta:
-            data = payload(tensor)
-            last = sum((n - 1) * step for n, step in zip(data.shape, data.stride(), strict=True))
-            end = data.data_ptr() + (last + 1) * data.itemsize
-            spans.append((str(data.device), data.data_ptr(), end, name, id(tensor)))
-    sharing: dict[int, str] = {}
-    furthest = None
-    for span in sorted(spans):
-        device, start, end, name, key = span
-        if furthest is not None and furthest[0] == device and start < furthest[2]:
-            sharing[key], sharing[furthest[4]] = furthest[3], name
-        if furthest is None or furthest[0] != device or end > furthest[2]:
-            furthest = span
-    return sharing
+    """For each tensor that overlaps another, by id, the other's name. A move would part them."""
+    slots = module_tree.named_slots(module_tree.named_modules(model, attribute_paths=True))
+    tensors = {entry.names[0]: entry.tensor for entry in module_tree.unique_tensors(slots)}
+    index = MemoryIndex(
+        (name, plain_data(t)) for name, t in tensors.items() if not why_not_flattenable(t)
+    )
+    return {
+        id(tensors[name]): names[position - 1]
+        for names in index.groups()
+        for position, name in enumerate(names)
+    }
 
 
-def checked(model: nn.Module, given: Iterable[Iterable[nn.Parameter]]) -> Buckets:
+def checked_buckets(model: nn.Module, given: Iterable[Iterable[nn.Parameter]]) -> Buckets:
     """The user's buckets as lists. A tied parameter may be listed once for each of its names."""
-    names, sharing = names_by_id(model), _sharing_memory(model)
-    homes: dict[int, int] = {}
+    entries, sharing = named_parameters(model), _sharing_memory(model)
+    bucket_of: dict[int, int] = {}
     buckets: Buckets = []
     for number, bucket in enumerate(_as_list(given, "param_buckets")):
         label = f"param_buckets[{number}]"
         members = []
         for position, param in enumerate(_as_list(bucket, label)):
-            if id(param) not in names:
+            if id(param) not in entries:
                 raise ArgumentError(
                     f"{label}[{position}] is {_describe(param)}, and is not a parameter of this "
                     f"{type(model).__name__}.\nPass the model's own parameters."
                 )
-            name = names[id(param)][0]
-            if homes.get(id(param), number) != number:
+            names = entries[id(param)].names
+            if bucket_of.get(id(param), number) != number:
                 raise ArgumentError(
-                    f"{listing(names[id(param)])} is in both param_buckets[{homes[id(param)]}] "
+                    f"{join_names(names)} is in both param_buckets[{bucket_of[id(param)]}] "
                     f"and {label}.\nA parameter has one place in memory, so keep it in one."
                 )
-            reason = obstacle(param)
+            reason = why_not_flattenable(param)
             if id(param) in sharing:
                 reason = f"shares its memory with {sharing[id(param)]}"
             if reason:
                 raise ArgumentError(
-                    f"{name} in {label} cannot be flattened: it {reason}.\nLeave it out; "
+                    f"{names[0]} in {label} cannot be flattened: it {reason}.\nLeave it out; "
                     "flat_parameters() also gives the parameters that are in no bucket."
                 )
-            if id(param) not in homes:
-                homes[id(param)] = number
+            if id(param) not in bucket_of:
+                bucket_of[id(param)] = number
                 members.append(param)
         if not members:
             raise ArgumentError(f"{label} is empty.\nRemove it, or give it a parameter.")
         traits = ("dtype", "device", "requires_grad")
-        own_names = [names[id(param)][0] for param in members]
+        own_names = [entries[id(param)].names[0] for param in members]
         require_uniform(members, own_names, label, "Give each kind a bucket.", traits)
         buckets.append(members)
     return buckets
@@ -134,7 +132,7 @@ def require_uniform(
         for member, name in zip(members, names, strict=True):
             kinds.setdefault(getattr(member, trait), []).append(name)
         if len(kinds) > 1:
-            found = "; ".join(f"{value} for {listing(who)}" for value, who in kinds.items())
+            found = "; ".join(f"{value} for {join_names(who)}" for value, who in kinds.items())
             raise ArgumentError(f"A buffer has one {trait}, but {label} has {found}.\n{advice}")
 
 

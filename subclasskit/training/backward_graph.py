@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,15 +12,24 @@ import torch
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import Node, get_gradient_edge
 from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
 
 from .. import _compat
 from .._core import pytree
+from .._core.memory import MemoryIndex
 from ..errors import SubclassError
-from .footprints import Footprints
+
+_CODE = (types.FunctionType, types.MethodType, functools.partial)
+_OWN_MODULES = __name__.partition(".")[0] + "."
+
+
+def _ids_sharing_memory(tensor: torch.Tensor, memory: MemoryIndex[int]) -> set[int]:
+    """Memory shows the uses that the graph does not: `w.detach()`, `w.data`, a wrapper's field."""
+    return {key for leaf in pytree.leaf_tensors(tensor) for key in memory.overlapping(leaf)}
 
 
 @dataclass
-class Survey:
+class BackwardGraph:
     """The nodes that matter for stepping early. Parameters are known by their ids."""
 
     roots: list[Node]
@@ -34,8 +45,8 @@ class Survey:
     factors: list[torch.Tensor] = field(default_factory=list)
 
 
-def survey(losses: Sequence[torch.Tensor], memory: Footprints) -> Survey:
-    found = Survey([get_gradient_edge(loss).node for loss in losses])
+def read_graph(losses: Sequence[torch.Tensor], memory: MemoryIndex[int]) -> BackwardGraph:
+    found = BackwardGraph([get_gradient_edge(loss).node for loss in losses])
     seen = set(found.roots)
     stack = list(seen)
     while stack:
@@ -48,7 +59,7 @@ def survey(losses: Sequence[torch.Tensor], memory: Footprints) -> Survey:
     return found
 
 
-def _inspect(node: Any, memory: Footprints, found: Survey) -> None:
+def _inspect(node: Any, memory: MemoryIndex[int], found: BackwardGraph) -> None:
     kind = type(node).__name__
     if kind == "AccumulateGrad":
         found.accumulators[id(node.variable)] = node
@@ -56,10 +67,8 @@ def _inspect(node: Any, memory: Footprints, found: Survey) -> None:
     any_packed = False
     for saved, packed in _compat.saved_by_node(node):
         any_packed |= packed
-        for tensor in pytree.tensors_by_path(saved).values() if packed else [saved]:
-            if tensor is None:
-                continue
-            if owners := memory.owners(tensor):
+        for tensor in pytree.tensors_in(saved):
+            if owners := _ids_sharing_memory(tensor, memory):
                 found.readers.setdefault(node, set()).update(owners)
             elif kind == "MulBackward0" and tensor.dim() == 0 and tensor.dtype == torch.float32:
                 found.factors += [] if tensor.requires_grad else [tensor]
@@ -67,11 +76,25 @@ def _inspect(node: Any, memory: Footprints, found: Survey) -> None:
         # Recomputing under a mode would compile the function again, perhaps to another graph.
         if any_packed:
             found.barriers.add(node)
-    elif "checkpoint" in kind.lower():
-        # The reentrant kind, whose own graph does not exist until it runs.
+    elif isinstance(node, BackwardCFunction) and _may_recompute(node):
         found.barriers.add(node)
     elif any_packed or isinstance(node, BackwardCFunction) or kind == "CopySlices":
-        found.watched.append(node)  # CopySlices does not show what it has saved
+        found.watched.append(node)  # CopySlices does not show what it has saved.
+
+
+def _may_recompute(node: Any) -> bool:
+    """Whether this may be a reentrant checkpoint, whose own graph does not exist until it runs.
+
+    Other libraries' checkpoints derive from no common class, but keep a function on their `ctx`,
+    most as torch's `run_function`. A wrong yes only delays the updates, and after a wrong no
+    `StaleReads` raises.
+    """
+    function = _compat.forward_class(node)
+    if issubclass(function, CheckpointFunction):
+        return True
+    kept = vars(node)
+    keeps_code = "run_function" in kept or any(isinstance(item, _CODE) for item in kept.values())
+    return keeps_code and not function.__module__.startswith(_OWN_MODULES)
 
 
 class StaleReads(TorchFunctionMode):
@@ -86,13 +109,13 @@ class StaleReads(TorchFunctionMode):
         {"item", "tolist", "numpy", "equal", "allclose", "__bool__", "__float__", "__int__"}
     )
 
-    def __init__(self, updated: Footprints, name_of: Callable[[int], str]) -> None:
+    def __init__(self, updated: MemoryIndex[int], name_of: Callable[[int], str]) -> None:
         super().__init__()
         self.updated, self.name_of = updated, name_of
         self.derived: dict[int, tuple[torch.Tensor, int]] = {}
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+        self, func: Any, _: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         out = func(*args, **(kwargs or {}))
         if not torch.compiler.is_compiling():
@@ -100,15 +123,15 @@ class StaleReads(TorchFunctionMode):
         return out
 
     def _follow(self, name: str, arguments: Any, out: Any) -> None:
-        results = list(
-            pytree.tensors_by_path(arguments[0][0] if name == "__setitem__" else out).values()
-        )
+        results = pytree.tensors_in(arguments[0][0] if name == "__setitem__" else out)
         reads_values = results or name in self._GIVE_VALUES
         if not reads_values or name.endswith("_like") or name.startswith("new_"):
             return
-        for tensor in pytree.tensors_by_path(arguments).values():
+        for tensor in pytree.tensors_in(arguments):
             known = self.derived.get(id(tensor))
-            source = known[1] if known else min(self.updated.owners(tensor), default=None)
+            source = (
+                known[1] if known else min(_ids_sharing_memory(tensor, self.updated), default=None)
+            )
             if source is None:
                 continue
             if not (results and all(result.requires_grad for result in results)):

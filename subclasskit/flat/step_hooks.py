@@ -2,32 +2,31 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import (
-    register_optimizer_step_post_hook,
-    register_optimizer_step_pre_hook,
-)
 
 from .. import _compat
+from .._core.global_hooks import GlobalHook
 from ..errors import SubclassError
-from .bucket import Bucket
-from .buffer import FlatParameter
-from .slots import START_AGAIN, listing
+from .buffer import BufferOwner, FlatParameter
+from .model_changes import START_AGAIN, join_names
 
 
-@functools.cache
-def watch_optimizers() -> None:
-    """Installs the checks, once. They do nothing for an optimizer that holds no buffer.
+class _Lifetime:
+    """Dies with the buffer that holds it. A weak reference to the tensor would block a swap."""
+
+
+def watch_optimizers(flat: FlatParameter) -> None:
+    """Registers the checks for as long as `flat` lives. They ignore optimizers without a buffer.
 
     Reading `.grad` cannot be what raises, since `zero_grad` and logging read it too.
     """
-    register_optimizer_step_pre_hook(_before_step)
-    register_optimizer_step_post_hook(_after_step)
+    flat._sk_lifetime = _Lifetime()
+    for hook in _HOOKS:
+        hook.keep_while_alive(flat._sk_lifetime)
 
 
 def _buffers(optimizer: Optimizer) -> list[FlatParameter]:
@@ -37,8 +36,8 @@ def _buffers(optimizer: Optimizer) -> list[FlatParameter]:
     return [param for param in params if type(param) in classes] if classes else []
 
 
-def _bucket_of(flat: FlatParameter) -> Bucket:
-    if (bucket := flat._sk_find()) is not None:
+def _bucket_of(flat: FlatParameter) -> BufferOwner:
+    if (bucket := flat._sk_get_bucket()) is not None:
         bucket.in_step = False
         bucket.repair()
     if bucket is None or bucket.flat is not flat:
@@ -72,11 +71,17 @@ def _prepare(optimizer: Optimizer, buffers: list[FlatParameter], args: Any, kwar
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
     for flat in _buffers(optimizer):
-        if (bucket := flat._sk_find()) is not None:
+        if (bucket := flat._sk_get_bucket()) is not None:
             bucket.finish_step()
 
 
-def _checked(closure: Callable[[], Any], buckets: list[Bucket]) -> Callable[[], Any]:
+_HOOKS = (
+    GlobalHook(_compat.global_step_pre_hooks, _before_step),
+    GlobalHook(_compat.global_step_post_hooks, _after_step),
+)
+
+
+def _checked(closure: Callable[[], Any], buckets: list[BufferOwner]) -> Callable[[], Any]:
     def run() -> Any:
         loss = closure()
         _check_gradients(buckets)
@@ -85,8 +90,8 @@ def _checked(closure: Callable[[], Any], buckets: list[Bucket]) -> Callable[[], 
     return run
 
 
-def _check_optimizer(optimizer: Optimizer, buckets: list[Bucket]) -> None:
-    # By name, since other libraries ship an Adafactor too.
+def _check_optimizer(optimizer: Optimizer, buckets: list[BufferOwner]) -> None:
+    # It is recognized by name, since other libraries ship an Adafactor too.
     if any(cls.__name__ == "Adafactor" for cls in type(optimizer).__mro__):
         raise SubclassError(
             f"{type(optimizer).__name__} looks at the shape of each parameter, which a flat "
@@ -109,7 +114,7 @@ def _check_optimizer(optimizer: Optimizer, buckets: list[Bucket]) -> None:
                 )
 
 
-def _check_gradients(buckets: list[Bucket]) -> None:
+def _check_gradients(buckets: list[BufferOwner]) -> None:
     for bucket in buckets:
         gradient = bucket.gradient()
         if gradient.flat is None:
@@ -121,7 +126,7 @@ def _check_gradients(buckets: list[Bucket]) -> None:
                 f"flattening.\n{START_AGAIN}"
             )
         if bucket.unused == "raise" and not gradient.is_complete():
-            missing = [index for index, has in enumerate(gradient.having()) if not has]
+            missing = [index for index, has in enumerate(gradient.present()) if not has]
             raise SubclassError(
                 f"{_named(bucket, missing)} got no gradient, and a step on {bucket.name} "
                 "cannot skip part of it: weight decay and momentum would still apply.\n"
@@ -130,5 +135,5 @@ def _check_gradients(buckets: list[Bucket]) -> None:
             )
 
 
-def _named(bucket: Bucket, indices: list[int]) -> str:
-    return listing([bucket.names[index][0] for index in indices])
+def _named(bucket: BufferOwner, indices: list[int]) -> str:
+    return join_names([bucket.names[index][0] for index in indices])

@@ -1,0 +1,108 @@
+"""Following a bucket's members while the model changes around them."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import _compat
+from .._core import module_tree
+from ..errors import SubclassError
+from .unwrapping import is_encoded, why_not_flattenable
+
+START_AGAIN = "Call unflatten(), then flatten the model and build its optimizer again."
+
+
+def named_parameters(model: nn.Module) -> dict[int, module_tree.Entry]:
+    """The parameters by id, each with all its names; a tied one has several."""
+    slots = module_tree.named_slots(module_tree.named_modules(model, attribute_paths=True))
+    entries = module_tree.unique_tensors(
+        {n: slot for n, slot in slots.items() if slot.is_parameter}
+    )
+    return {id(entry.tensor): entry for entry in entries}
+
+
+def join_names(names: Sequence[str]) -> str:
+    return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+
+
+def _unaliased(module: nn.Module) -> nn.Module:
+    return _unaliased(module._sk_module) if isinstance(module, _compat.ModuleAlias) else module
+
+
+class ModuleSnapshot:
+    """What a model holds under some parameter names, and the modules on the way to them."""
+
+    def __init__(self, model: nn.Module, names: Sequence[Sequence[str]]) -> None:
+        held = {}
+        for name in (name for tied in names for name in tied):
+            owner, path = model, name.split(".")
+            for depth, key in enumerate(path, 1):
+                state = vars(_unaliased(owner))
+                table = _compat.parameters_in if depth == len(path) else _compat.children_in
+                owner = table(state)[key]
+                held[id(state), key] = table, state, key, owner
+        self._tables, self._states, self._keys, self._values = zip(*held.values(), strict=True)
+
+    def unchanged(self) -> bool:
+        # This runs at each step, so it loops in C.
+        now = map(operator.getitem, map(operator.call, self._tables, self._states), self._keys)
+        try:
+            return all(map(operator.is_, now, self._values))
+        except KeyError:
+            return False
+
+
+def current_members(
+    model: nn.Module, members: Sequence[nn.Parameter], names: Sequence[list[str]], retie: bool
+) -> tuple[list[Any], list[list[str]]]:
+    """The parameter that the model now holds for each member, and that parameter's names.
+
+    `Module.to` and loading may give each name of a tied member its own new parameter. With
+    `retie` the last of them takes all the names, as its values would in a load that copies.
+    """
+    entries = named_parameters(model)
+    by_name = {name: entry.tensor for entry in entries.values() for name in entry.names}
+    found, untied = [], []
+    for member, known in zip(members, names, strict=True):
+        held = [name for name in known if name in by_name]
+        # Pruning and parametrizations keep the parameter and move it to another name.
+        if not held and id(member) in entries:
+            held = entries[id(member)].names
+        if not held:
+            raise SubclassError(f"{known[0]} was flattened and has left the model.\n{START_AGAIN}")
+        param = by_name[held[-1]]
+        others = [name for name in held if by_name[name] is not param]
+        if others and not retie and not all(_aliases(by_name[name], param) for name in others):
+            raise SubclassError(
+                f"{join_names(held)} were tied when they were flattened, and no longer are.\n"
+                f"Tie them again, or: {START_AGAIN}"
+            )
+        found.append(param)
+        untied += [(name, param) for name in others]
+    if len(set(map(id, found))) < len(found):
+        twice = next(param for param in found if sum(param is other for other in found) > 1)
+        raise SubclassError(
+            f"{join_names(entries[id(twice)].names)} were tied after they were flattened.\n"
+            f"{START_AGAIN}"
+        )
+    for member, param, known in zip(members, found, names, strict=True):
+        if (param is not member or is_encoded(param)) and (reason := why_not_flattenable(param)):
+            raise SubclassError(
+                f"{known[0]} was flattened, then replaced by a parameter that {reason}.\n"
+                f"{START_AGAIN}"
+            )
+    for name, param in untied:
+        path, _, key = name.rpartition(".")
+        setattr(model.get_submodule(path), key, param)
+    entries = named_parameters(model) if untied else entries
+    return found, [entries[id(param)].names for param in found]
+
+
+def _aliases(one: torch.Tensor, other: torch.Tensor) -> bool:
+    same_view = one.shape == other.shape and one.stride() == other.stride()
+    return same_view and not why_not_flattenable(one) and one.data_ptr() == other.data_ptr()

@@ -1,49 +1,97 @@
-"""Every look at a stack frame. Each stands where torch or a library offers no hook."""
+"""Every look at a stack frame or at bytecode. Each stands where torch or a library has no hook.
+
+A `called_by_` function asks about the caller of the function that calls it, and an `in_` function
+about the whole stack. `tests/compat/test_callers.py` fails when torch changes what they rely on.
+"""
 
 from __future__ import annotations
 
+import dis
+import itertools
 import sys
-import traceback
-from collections.abc import Callable, Collection
-from types import FrameType
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Mapping
+from types import FrameType, FunctionType
+from typing import Any, NamedTuple, NewType, cast
 
 import torch
 from torch import nn
+from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import CheckpointFunction
 
-from .autograd import current_autograd_node
 from .binding import bind
 
-
-def caller_frame(depth: int = 0) -> FrameType:
-    """The frame that called the function which asks, or one `depth` further out."""
-    return sys._getframe(depth + 2)
+# A frame that other modules only hand back to the functions here.
+Caller = NewType("Caller", object)
 
 
-def in_to_empty() -> bool:
-    return any(
-        frame.f_code.co_name == "to_empty"
-        and frame.f_globals.get("__name__") == "torch.nn.modules.module"
-        for frame, _ in traceback.walk_stack(sys._getframe())
-    )
+def _frames(depth: int = 0) -> Iterator[FrameType]:
+    """The stack from the function that iterates, or from `depth` frames further out."""
+    frame: FrameType | None = sys._getframe(depth + 1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
 
 
-def is_parameter_constructor(frame: FrameType) -> bool:
-    return frame.f_code is nn.Parameter.__new__.__code__
+def _module_name(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")
 
 
-def is_lending(frame: FrameType) -> bool:
-    """Whether this is `functional_call` or `export` putting a tensor in a module or taking it."""
-    return frame.f_code is nn.utils._named_member_accessor.swap_tensor.__code__
+def calling_package() -> str:
+    """The top-level package of the caller of the function that asks."""
+    return _module_name(sys._getframe(2)).partition(".")[0]
+
+
+def called_by_method_of(cls: type) -> bool:
+    """Whether the caller is defined in the body of `cls` or of one of its bases."""
+    frame = sys._getframe(2)
+    path = f"{_module_name(frame)}.{frame.f_code.co_qualname}"
+    return any(path.startswith(f"{base.__module__}.{base.__qualname__}.") for base in cls.__mro__)
+
+
+def called_by_parameter_constructor() -> bool:
+    return sys._getframe(2).f_code is nn.Parameter.__new__.__code__
 
 
 def called_by_functional_call() -> bool:
     """Whether `functional_call` or `export` is putting a tensor in a module, or taking it out."""
-    return is_lending(sys._getframe(2))
+    return sys._getframe(2).f_code is nn.utils._named_member_accessor.swap_tensor.__code__
 
 
-# The code, by identity, in which torch makes a plain tensor for a copy, a load or a lazy module.
-REBUILDING_CODE = bind(
+def called_by_clip_grad_norm_scaling() -> bool:
+    """Whether `clip_grad_norm_` is scaling the gradients whose norm it has just taken."""
+    clipping, scaling = vars(nn.utils.clip_grad), False
+    for frame in _frames(2):
+        if frame.f_globals is not clipping:
+            break
+        if frame.f_code.co_name == "clip_grad_norm_":
+            return scaling
+        scaling |= frame.f_code.co_name == "_clip_grads_with_norm_"
+    return False
+
+
+def caller_frame() -> FrameType:
+    return sys._getframe(2)
+
+
+def is_lending(frame: FrameType) -> bool:
+    return frame.f_code is nn.utils._named_member_accessor.swap_tensor.__code__
+
+
+def has_just_read_gradients(frame: FrameType | None) -> bool:
+    scaling = False
+    while frame is not None and frame.f_globals is vars(nn.utils.clip_grad):
+        if frame.f_code.co_name == "clip_grad_norm_":
+            return scaling
+        scaling |= frame.f_code.co_name == "_clip_grads_with_norm_"
+        frame = frame.f_back
+    return False
+
+
+def in_to_empty() -> bool:
+    return any(frame.f_code is nn.Module.to_empty.__code__ for frame in _frames())
+
+
+_REBUILDING_CODE = bind(
     lambda: frozenset(
         id(fn.__code__)
         for fn in (
@@ -51,12 +99,29 @@ REBUILDING_CODE = bind(
             torch._utils._rebuild_tensor,
             torch._utils._rebuild_tensor_v3,
             torch._utils._rebuild_meta_tensor_no_storage,
-            torch.nn.UninitializedParameter.__new__,
-            torch.nn.UninitializedBuffer.__new__,
-            torch.nn.UninitializedParameter.materialize,
+            nn.UninitializedParameter.__new__,
+            nn.UninitializedBuffer.__new__,
+            nn.UninitializedParameter.materialize,
         )
     )
 )
+
+
+def in_tensor_rebuild() -> bool:
+    """Whether torch is making a plain tensor for a deep copy, a load or a lazy module."""
+    return any(id(frame.f_code) in _REBUILDING_CODE for frame in _frames())
+
+
+def calls_type(function: FunctionType) -> bool:
+    """Whether the body of `function` uses the builtin `type`."""
+    steps = dis.get_instructions(function)
+    return any(step.opname == "LOAD_GLOBAL" and step.argval == "type" for step in steps)
+
+
+def names_beside_super(function: FunctionType) -> tuple[str, ...]:
+    """The names that `function` may look up on `super()`; empty if it does not use `super`."""
+    names = function.__code__.co_names
+    return names if "super" in names else ()
 
 
 def _closed_over_by_pack_hooks(owner: str, name: str) -> list[Any]:
@@ -76,57 +141,45 @@ def _closed_over_by_pack_hooks(owner: str, name: str) -> list[Any]:
     return found
 
 
-def running_recomputation() -> Any:
-    """The checkpoint that backward is running again, as `recomputed_regions` gave it, or None."""
-    node = current_autograd_node()
+def checkpoints_in_forward() -> list[Any]:
+    """torch's state for each non-reentrant checkpoint that is running for the first time."""
+    return _closed_over_by_pack_hooks("_checkpoint_hook.", "frame")
+
+
+def checkpoint_in_recomputation() -> Any:
+    """The checkpoint that backward is running again: torch's state for it, its node, or None."""
+    node = torch._C._current_autograd_node()
     if node is None:
         return None
-    if frames := _closed_over_by_pack_hooks("_recomputation_hook.", "target_frame_ref"):
-        return frames[-1]()
+    if references := _closed_over_by_pack_hooks("_recomputation_hook.", "target_frame_ref"):
+        return references[-1]()
     # The node also adds up gradients when it is done, but that is no forward of either kind.
     in_forward = torch.is_grad_enabled() or not torch._C._is_fwd_grad_enabled()
-    is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
-    return node if in_forward and is_custom and "Checkpoint" in type(node).__name__ else None
+    return node if in_forward and issubclass(function_of(node), CheckpointFunction) else None
 
 
-def recomputed_regions() -> list[Any]:
-    """The running forwards that backward will run again.
-
-    Each is the frame of a non-reentrant checkpoint, or the autograd node of a reentrant one or of
-    a higher-order operator.
-    """
-    regions = _closed_over_by_pack_hooks("_checkpoint_hook.", "frame")
-    # An autograd.Function turns forward-mode gradients off, which is cheaper to see than frames.
-    if not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled():
-        frame: FrameType | None = sys._getframe(1)
-        while frame is not None:
-            code = frame.f_code
-            if code.co_name == "forward" and (
-                "Checkpoint" in code.co_qualname or "_higher_order_ops" in code.co_filename
-            ):
-                node = frame.f_locals.get("ctx")
-                if isinstance(node, torch.autograd.function.BackwardCFunction):
-                    regions.append(node)
-            frame = frame.f_back
-    return regions
+def function_of(node: Any) -> type:
+    """The `autograd.Function` that made this node, or `object` for the node of an operator."""
+    return getattr(node, "_forward_cls", object)
 
 
-def before_recomputation(region: Any, check: Callable[[], None]) -> None:
-    """Has `check` called before backward runs one of `recomputed_regions()` again."""
-    if isinstance(region, torch.autograd.function.BackwardCFunction):
-        region.register_prehook(lambda gradients: check())
-        return
-    recompute = region.recompute_fn
+def autograd_functions_in_forward() -> list[Any]:
+    """The `ctx` of each `autograd.Function` whose forward is running."""
+    # A Function turns forward-mode gradients off, which is cheaper to see than frames.
+    if torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled():
+        return []
+    first_arguments = (
+        frame.f_locals.get(name)
+        for frame in _frames()
+        if frame.f_code.co_name == "forward"
+        for name in frame.f_code.co_varnames[:1]
+        # Reading the variables of a module's forward would keep its activations alive.
+        if name != "self"
+    )
+    return [ctx for ctx in first_arguments if isinstance(ctx, BackwardCFunction)]
 
-    def checked(*args: Any) -> Any:
-        check()
-        return recompute(*args)
 
-    region.recompute_fn = checked
-
-
-# FSDP2, DDP and `distribute_module` offer a tensor subclass no hook while they set a module up, so
-# they are recognized by their frames.
+# FSDP2, DDP and `distribute_module` offer a tensor subclass no hook while they set a module up.
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
 _DDP_BROADCASTS = ("_sync_params_and_buffers", "_distributed_broadcast_coalesced")
 # Deep enough for a few layers of wrappers and modes between torch's call and ours.
@@ -147,14 +200,15 @@ class ShardRequest(NamedTuple):
     group: Any
 
 
-def fsdp_caller() -> FrameType | None:
-    """The frame that called the caller, if it is FSDP2's code for one parameter."""
+def fsdp_caller() -> Caller | None:
+    """The caller of the function that asks, if it is FSDP2's code for one parameter."""
     frame = sys._getframe(2)
-    return frame if frame.f_globals.get("__name__") == _FSDP else None
+    return Caller(frame) if _module_name(frame) == _FSDP else None
 
 
-def fsdp_shard_request(frame: FrameType) -> ShardRequest | None:
+def fsdp_shard_request(caller: Caller) -> ShardRequest | None:
     """None if the parameter is sharded already, and FSDP2 is only padding its shard again."""
+    frame = cast(FrameType, caller)
     if frame.f_code.co_name == "reset_sharded_param":
         return None
     local = frame.f_locals
@@ -171,56 +225,32 @@ def fsdp_shard_request(frame: FrameType) -> ShardRequest | None:
     )
 
 
-def fsdp_owner(frame: FrameType) -> Any:
-    return frame.f_locals.get("self")
+def fsdp_owner(caller: Caller) -> Any:
+    return cast(FrameType, caller).f_locals.get("self")
 
 
-def _distributed_frame(names: Collection[str]) -> FrameType | None:
-    if not (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return None
-    frame: FrameType | None = sys._getframe(2)
-    for _ in range(_DEEPEST):
-        if frame is None:
-            break
-        if frame.f_code.co_name in names and frame.f_globals["__name__"].startswith("torch."):
-            return frame
-        frame = frame.f_back
+def _distributed_locals(names: Collection[str]) -> Mapping[str, Any] | None:
+    """The variables of the innermost running function of torch that has one of these names."""
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        for frame in itertools.islice(_frames(2), _DEEPEST):
+            if frame.f_code.co_name in names and _module_name(frame).startswith("torch."):
+                return frame.f_locals
     return None
 
 
 def ddp_broadcast() -> tuple[Any, int] | None:
     """The group and its source rank, if DDP is now copying one rank's module state to the rest."""
-    frame = _distributed_frame(_DDP_BROADCASTS)
-    if frame is None:
+    local = _distributed_locals(_DDP_BROADCASTS)
+    if local is None:
         return None
-    local = frame.f_locals
     if "src" in local:
         return local["process_group"], local["src"]
     return local["self"].process_group, local["authoritative_rank"]
 
 
 def in_distribute_module() -> bool:
-    return _distributed_frame(("distribute_module",)) is not None
+    return _distributed_locals(("distribute_module",)) is not None
 
 
 def in_distribute_tensor() -> bool:
-    return _distributed_frame(("distribute_tensor",)) is not None
-
-
-_CLIPPING = vars(torch.nn.utils.clip_grad)
-
-
-def has_just_read_gradients(frame: FrameType | None) -> bool:
-    """Whether this is `clip_grad_norm_` scaling the gradients whose norm it has taken."""
-    scaling = False
-    while frame is not None and frame.f_globals is _CLIPPING:
-        if frame.f_code.co_name == "clip_grad_norm_":
-            return scaling
-        scaling |= frame.f_code.co_name == "_clip_grads_with_norm_"
-        frame = frame.f_back
-    return False
-
-
-def called_by_clip_grad_norm_scaling() -> bool:
-    """Whether `clip_grad_norm_` is scaling the gradients whose norm it has just taken."""
-    return has_just_read_gradients(sys._getframe(2))
+    return _distributed_locals(("distribute_tensor",)) is not None

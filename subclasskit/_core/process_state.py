@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import threading
 
 
@@ -23,6 +24,11 @@ class ProcessSetting(abc.ABC):
         with self._lock:
             self.start()
             self._holders += 1
+
+    def hold(self, exits: contextlib.ExitStack) -> None:
+        """Keeps the setting on until `exits` is closed."""
+        self.acquire()
+        exits.callback(self.release)
 
     def release(self) -> None:
         with self._lock:

@@ -2,6 +2,7 @@
 
 from .compose import carry, fuse
 from .decorators import mode, observer, tensors_in
+from .interop import checkpoint, compile  # noqa: F401
 from .mode import Mode
 from .module_tracker import current_module
 from .wrapping import ModeTensor, wrapping

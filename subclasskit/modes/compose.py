@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 from .. import _compat
-from .._core.type_errors import raise_original
 from ..errors import ArgumentError
-from .interop.checkpoint import Record, members, open_records
-from .mode import F, Mode, require_behaviour, require_plain_function, standing_for
-from .stack import Block, innermost
+from .mode import F, Mode, require_behaviour, require_plain_function, update_wrapper
+from .stack import CARRY_HOOKS, Block, innermost, modes_in, start_block
 
 
 class _Observers(Mode):
@@ -22,8 +19,7 @@ class _Observers(Mode):
         self.observers = tuple(observers)
         self._sk_observers = tuple(map(_filtered, observers))
 
-    @property
-    def _sk_members(self) -> Sequence[Mode]:
+    def _sk_modes(self) -> Sequence[Mode]:
         return self.observers
 
     def observe(self, op: Any, args: Any, kwargs: Any, out: Any) -> None:
@@ -41,7 +37,7 @@ def _filtered(mode: Mode) -> Callable[..., Any]:
     return lambda op, args, kwargs, out: id(op) in ops and observe(op, args, kwargs, out)
 
 
-def _only_looks(entry: Any) -> bool:
+def _is_observer(entry: Any) -> bool:
     return isinstance(entry, Mode) and not (entry._sk_dispatches or entry._sk_has_rules)
 
 
@@ -49,40 +45,32 @@ def _as_entry(modes: Sequence[Mode]) -> Mode:
     return modes[0] if len(modes) == 1 else _Observers(modes)
 
 
-def grouped(stack: Sequence[Any]) -> list[Any]:
-    """`stack` with each run of observers as one entry."""
-    runs = itertools.groupby(stack, _only_looks)
-    return [e for looks, run in runs for e in ([_as_entry(members([*run]))] if looks else run)]
+def merge_observers(stack: Sequence[Any]) -> list[Any]:
+    """`stack` with each run of adjacent observers as one entry."""
+    merged: list[Any] = []
+    for observes, run in itertools.groupby(stack, _is_observer):
+        entries = list(run)
+        merged += [_as_entry(modes_in(entries))] if observes else entries
+    return merged
 
 
 class _Fused(Mode):
     def __init__(self, modes: Sequence[Mode]) -> None:
         self.modes = tuple(modes)
-        self.customised = any(
-            type(mode).__enter__ is not Mode.__enter__ or type(mode).__exit__ is not Mode.__exit__
-            for mode in modes
-        )
 
     @_compat.never_compiled(callees=False)
     def __enter__(self) -> Self:
-        callback = _compat.pause_compiler()
-        below = _compat.user_modes()
-        if not self.customised:
-            Block(self, below + grouped(self.modes), self.modes, callback)
-            return self
-        with contextlib.ExitStack() as entered:
-            entered.callback(_compat.set_eval_frame, callback)
+        with start_block() as exits:
+            depth = len(_compat.user_modes())
+            # Each is entered by itself first, since it may override `__enter__` and `__exit__`.
             for mode in self.modes:
-                entered.enter_context(mode)
-            block = Block(self, below + grouped(_compat.user_modes()[len(below) :]), ())
-            entered.callback(block.close)
-            block.leave = entered.pop_all()
+                exits.enter_context(mode)
+            stack = _compat.user_modes()
+            Block(self, stack[:depth] + merge_observers(stack[depth:]), (), exits)
         return self
 
     def __exit__(self, *exception: Any) -> Any:
-        if not self.customised:
-            return super().__exit__(*exception)
-        return innermost(self).leave.__exit__(*exception or (None, None, None))
+        return innermost(self).exits.__exit__(*exception or (None, None, None))
 
     def __repr__(self) -> str:
         return f"fuse({', '.join(map(repr, self.modes))})"
@@ -95,10 +83,10 @@ def fuse(*modes: Mode) -> Mode:
     """
     for mode in modes:
         require_mode(mode, "sk.fuse")
-    return _Fused([one for mode in modes for one in parts(mode)])
+    return _Fused([one for mode in modes for one in unfused(mode)])
 
 
-def parts(mode: Mode) -> Sequence[Mode]:
+def unfused(mode: Mode) -> Sequence[Mode]:
     return mode.modes if isinstance(mode, _Fused) else (mode,)
 
 
@@ -112,18 +100,18 @@ def require_mode(mode: object, user: str) -> None:
             f"{user} was given a {type(mode).__name__}, which is not an sk.Mode.\n"
             "Pass modes one by one, and enter torch's own in a `with` statement."
         )
-    for part in parts(mode):
-        require_behaviour(part)
+    for one in unfused(mode):
+        require_behaviour(one)
 
 
-def _completed(stack: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
-    """`stack` with each missing mode of ours put right above the modes that it was above."""
-    unclaimed = [(one, at) for at, entry in enumerate(stack) for one in members([entry]) or [entry]]
+def _with_missing(stack: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
+    """`stack` with each `sk.Mode` of `wanted` that it lacks, inserted in the order of `wanted`."""
+    unclaimed = [(one, i) for i, entry in enumerate(stack) for one in modes_in([entry]) or [entry]]
     added: list[list[Mode]] = [[] for _ in range(len(stack) + 1)]
     position = 0
     for entry in wanted:
         missing = []
-        for one in members([entry]) or [entry]:
+        for one in modes_in([entry]) or [entry]:
             found = [i for i, (active, _) in enumerate(unclaimed) if active is one]
             if found:
                 position = max(position, unclaimed.pop(found[0])[1] + 1)
@@ -136,28 +124,13 @@ def _completed(stack: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
 
 @_compat.never_compiled(callees=False)
 def run_under(
-    wanted: Sequence[Any], made_in: Sequence[Record], fn: Callable[..., Any], args: Any, kw: Any
+    wanted: Sequence[Any], fn: Callable[..., Any], args: Any, kwargs: Any, carried_from: Any = ()
 ) -> Any:
-    """Calls `fn` with those of our modes in the stack `wanted` that are not active added.
-
-    `made_in` are the checkpoints whose recomputation would not know of `wanted`.
-    """
-    callback = _compat.pause_compiler()
-    try:
-        stack = _completed(_compat.user_modes(), wanted)
-        records = [record for record in open_records() if record not in made_in]
-        block = Block(fn, stack, members(wanted), records=records)
-        try:
-            out = fn(*args, **kw)
-        except BaseException as error:
-            raise_original(error)
-            raise
-        finally:
-            block.close()
-        raise_original(None)
-        return out
-    finally:
-        _compat.set_eval_frame(callback)
+    """Calls `fn` after adding each `sk.Mode` of the stack `wanted` that is not active."""
+    with start_block() as exits:
+        stack = _with_missing(_compat.user_modes(), wanted)
+        with Block(fn, stack, modes_in(wanted), exits, carried_from).exits:
+            return fn(*args, **kwargs)
 
 
 def carry(fn: F) -> F:
@@ -167,11 +140,11 @@ def carry(fn: F) -> F:
     """
     require_plain_function(fn, "sk.carry")
     wanted = _compat.user_modes()
-    if not members(wanted):
+    if not modes_in(wanted):
         return fn
-    made_in = open_records()
+    carried_from = [item for hook in CARRY_HOOKS for item in hook()]
 
     def carried(*args: Any, **kwargs: Any) -> Any:
-        return run_under(wanted, made_in, fn, args, kwargs)
+        return run_under(wanted, fn, args, kwargs, carried_from)
 
-    return standing_for(fn, carried)
+    return update_wrapper(fn, carried)

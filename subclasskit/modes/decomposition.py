@@ -1,24 +1,21 @@
-"""Operators that a mode is not shown whole: it sees the operators that they are made of."""
+"""Composite and higher-order operators, of which a mode sees the operators inside."""
 
 from __future__ import annotations
 
 import functools
 import types
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from .. import _compat
 from .._core.op_schema import Args, Kwargs, OpSchema, overloads, schema_of
 from .._core.protocols import WrapperTensor
-from .._core.pytree import tensors_in
+from .._core.pytree import tensors_in, tree_leaves_with_path, tree_map
 
-if TYPE_CHECKING:
-    from .mode import Mode
-
-# The operators that a mode is always shown, by identity, each with a way to call it by position.
-SHOWN: dict[int, Callable[..., Any]] = {}
+# By `id`, the operators that are never decomposed, each with a function to call it by position.
+DIRECT_CALLS: dict[int, Callable[..., Any]] = {}
 
 # Autograd handles `detach_` itself except in inference mode. The rest are attribute reads, which
 # only fake and jagged tensors dispatch.
@@ -31,16 +28,19 @@ _HIDDEN = frozenset(
     )
 ) | {"prim::device", "prim::layout"}
 
-# These do arithmetic of their own, beside calling the functions that they are given.
+# These higher-order operators compute by themselves too, and do not only call their bodies.
 _COMPUTING = frozenset({"flex_attention", "flex_attention_backward", "out_dtype"})
+_BODY_TYPES = (types.FunctionType, types.MethodType, functools.partial, torch.nn.Module)
 
 
 def is_hidden(schema: OpSchema) -> bool:
     return schema.qualified_name in _HIDDEN
 
 
-def unpacked(mode: Mode, op: Any, args: Args, kwargs: Kwargs) -> Callable[..., Any] | None:
-    """What to call in place of showing this call to `mode`, or None if it should be shown."""
+def decomposition_of(
+    mode: object, op: Any, args: Args, kwargs: Kwargs
+) -> Callable[..., Any] | None:
+    """A function that runs `op` without showing it to `mode`, or None if `mode` should see it."""
     if isinstance(op, _compat.HigherOrderOperator):
         _compat.guard_against_modes(True)
         if op.name() in _COMPUTING:
@@ -50,7 +50,7 @@ def unpacked(mode: Mode, op: Any, args: Args, kwargs: Kwargs) -> Callable[..., A
     if is_hidden(schema):
         return op
     if schema.decompose is None:
-        SHOWN[id(op)] = _quickest_call(schema)
+        DIRECT_CALLS[id(op)] = _quickest_call(schema)
         return None
     # A composite operator arrives whole when autograd, which would have split it, is off.
     if any(_compat.has_backend_kernel(op, tensor) for tensor in tensors_in(args, kwargs)):
@@ -75,7 +75,7 @@ def _quickest_call(schema: OpSchema) -> Callable[..., Any]:
     return general
 
 
-def _under(mode: Mode, fn: Callable[..., Any]) -> Callable[..., Any]:
+def _under(mode: object, fn: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         _compat.push_mode(mode)
         try:
@@ -86,14 +86,15 @@ def _under(mode: Mode, fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _call_with_bodies_under(mode: Mode, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_with_bodies_under(mode: object, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     # torch insists on an empty stack when such an operator runs, so each body brings its modes.
+    def bind(leaf: Any) -> Any:
+        return _under(mode, leaf) if isinstance(leaf, _BODY_TYPES) else leaf
+
     def bound(value: Any) -> Any:
-        if isinstance(value, (types.FunctionType, types.MethodType, functools.partial)):
-            return _under(mode, value)
-        if type(value) in (list, tuple):
-            return type(value)(map(bound, value))
-        return _under(mode, value) if isinstance(value, torch.nn.Module) else value
+        # The other arguments may be immutable containers of torch.fx, which cannot be rebuilt.
+        has_body = any(isinstance(leaf, _BODY_TYPES) for _, leaf in tree_leaves_with_path(value))
+        return tree_map(bind, value) if has_body else value
 
     # torch has no rule for our wrappers here, but the bodies can take them as they are.
     if not _compat.len_torch_dispatch_stack() and any(

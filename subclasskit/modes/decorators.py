@@ -11,14 +11,14 @@ from typing import Any, ClassVar, overload
 
 import torch
 
-from .._core import pytree
+from .._core import fields, pytree
 from ..errors import ArgumentError, DefinitionError
 from .mode import DISPATCH, OBSERVE, Mode, require_arguments
 
 Handler = Callable[..., Any]
 
 
-class FunctionMode(Mode):
+class DecoratedMode(Mode):
     """A mode made from a function. Its keyword-only parameters are kept in `options`."""
 
     _sk_function: ClassVar[Handler]
@@ -48,10 +48,9 @@ class FunctionMode(Mode):
         return type(self)._sk_function(*args, **self.options)
 
     def _sk_equals(self, other: Mode) -> bool:
-        if not isinstance(other, FunctionMode) or type(other) is not type(self):
-            return False
-        ours, theirs = self.options, other.options
-        return ours.keys() == theirs.keys() and all(_same(ours[k], theirs[k]) for k in ours)
+        return type(other) is type(self) and fields.equal(
+            self.options, other.options, exact=True, tensors_by_identity=True
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return functools.partial(type(self), **self.options), ()
@@ -59,11 +58,6 @@ class FunctionMode(Mode):
     def __repr__(self) -> str:
         options = ", ".join(f"{name}={reprlib.repr(v)}" for name, v in self.options.items())
         return f"{type(self).__name__}({options})"
-
-
-def _same(a: Any, b: Any) -> bool:
-    # Anything else, such as a tensor, may have no single answer to `==`.
-    return a is b or (type(a) is type(b) and isinstance(a, int | float | str) and a == b)
 
 
 def _define(method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:
@@ -84,15 +78,15 @@ def _define(method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:
         "_sk_function": staticmethod(fn),
         "_sk_method": method,
         "_sk_options": inspect.Signature(options),
-        method: functools.partialmethod(FunctionMode._sk_call),
+        method: functools.partialmethod(DecoratedMode._sk_call),
     }
-    return type(name, (FunctionMode,), namespace, ops=ops, modules=modules)
+    return type(name, (DecoratedMode,), namespace, ops=ops, modules=modules)
 
 
 @overload
-def mode(fn: Handler, /, *, ops: Any = None, modules: bool = False) -> type[FunctionMode]: ...
+def mode(fn: Handler, /, *, ops: Any = None, modules: bool = False) -> type[DecoratedMode]: ...
 @overload
-def mode(*, ops: Any = None, modules: bool = False) -> Callable[[Handler], type[FunctionMode]]: ...
+def mode(*, ops: Any = None, modules: bool = False) -> Callable[[Handler], type[DecoratedMode]]: ...
 def mode(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False) -> Any:
     """Makes a mode from `fn(op, args, kwargs, *, options...)`, which returns each result.
 
@@ -102,11 +96,11 @@ def mode(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False
 
 
 @overload
-def observer(fn: Handler, /, *, ops: Any = None, modules: bool = False) -> type[FunctionMode]: ...
+def observer(fn: Handler, /, *, ops: Any = None, modules: bool = False) -> type[DecoratedMode]: ...
 @overload
 def observer(
     *, ops: Any = None, modules: bool = False
-) -> Callable[[Handler], type[FunctionMode]]: ...
+) -> Callable[[Handler], type[DecoratedMode]]: ...
 def observer(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False) -> Any:
     """Makes a mode from `fn(op, args, kwargs, out, *, options...)`, which only looks.
 

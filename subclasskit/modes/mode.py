@@ -11,12 +11,11 @@ from typing import Any, ClassVar, Self, TypeVar, cast
 from .. import _compat
 from .._core.op_schema import OpSchema, overloads, schema_of
 from .._core.rules import RuleTable, arguments_for, name_of, operator_rules
-from .._core.type_errors import HiddenTypeError, pending, raise_original, raise_swallowed, record
+from .._core.type_errors import HiddenTypeError, pending, raise_swallowed, record
 from ..errors import ArgumentError, DefinitionError
-from .decomposition import SHOWN, is_hidden, unpacked
-from .interop.checkpoint import note_change
-from .results import accepted
-from .stack import Block, innermost
+from .decomposition import DIRECT_CALLS, decomposition_of, is_hidden
+from .results import checked_result
+from .stack import RESULT_HOOKS, Block, StackEntry, innermost, start_block
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -28,7 +27,7 @@ _CONJUGATE, _NEGATIVE = _compat.DispatchKey.Conjugate, _compat.DispatchKey.Negat
 _set_excluded = _compat.set_dispatch_key_excluded
 
 
-class Mode(_compat.TorchDispatchMode):
+class Mode(StackEntry):
     """Behaviour for every operator in a `with` block. Override `dispatch`, `observe` or both.
 
     `ops` limits those two methods to some operators, and `modules=True` lets them call
@@ -37,16 +36,17 @@ class Mode(_compat.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    # Identities of overloads, which their plans keep alive; None stands for every operator.
+    # Identities of overloads, which their schemas keep alive; None stands for every operator.
     _sk_ops: frozenset[int] | None = None
     _sk_modules = False
-    # False for a mode that only looks, and at every operator: that has a shorter path.
+    # False for an observer of every operator, which takes the fast path in `__torch_dispatch__`.
     _sk_selects = False
-    # What that path calls in place of `observe`, if anything.
+    # For fused observers, the functions that the fast path calls in place of `observe`.
     _sk_observers: tuple[Callable[..., Any], ...] = ()
     _sk_dispatches: ClassVar[bool] = False
     _sk_observes: ClassVar[bool] = False
     _sk_has_rules: ClassVar[bool] = False
+    # True if `dispatch` changes only the class of a result, so that a recomputation may lack it.
     _sk_keeps_values: ClassVar[bool] = False
 
     def __init_subclass__(cls, *, ops: Any = None, modules: bool | None = None, **rest: Any):
@@ -105,7 +105,7 @@ class Mode(_compat.TorchDispatchMode):
             with self:
                 return fn(*args, **kwargs)
 
-        return standing_for(fn, decorated)
+        return update_wrapper(fn, decorated)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}()"
@@ -113,9 +113,8 @@ class Mode(_compat.TorchDispatchMode):
     @_compat.never_compiled(callees=False)
     def __enter__(self) -> Self:
         require_behaviour(self)
-        # Inside a compiled function, dynamo would otherwise go on to compile the block's calls.
-        callback = _compat.pause_compiler()
-        Block(self, [*_compat.user_modes(), self], [self], callback)
+        with start_block() as exits:
+            Block(self, [*_compat.user_modes(), self], [self], exits)
         return self
 
     def __exit__(
@@ -124,18 +123,10 @@ class Mode(_compat.TorchDispatchMode):
         error: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> None:
-        block = innermost(self)
-        block.close()
-        _compat.set_eval_frame(block.callback)
-        raise_original(error)
-
-    @property
-    def _sk_members(self) -> Sequence[Mode]:
-        """The modes that this entry of the stack stands for."""
-        return (self,)
+        innermost(self).exits.__exit__(kind, error, traceback)
 
     def _sk_equals(self, other: Mode) -> bool:
-        """Whether `other` surely does to values what this mode does."""
+        """Whether `other` is known to give the same results as this mode."""
         return other is self
 
     @classmethod
@@ -145,19 +136,19 @@ class Mode(_compat.TorchDispatchMode):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
-        # That capture runs its graph eagerly, so the mode still sees every operator.
+        # `torch.cond` runs the graph that it captures eagerly, so the mode sees every operator.
         return _compat.capturing_higher_order_operator()
 
     @_compat.never_compiled(callees=True)
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        # torch turns these off here, so kernels would misread the lazy conjugates they make.
+        # torch excludes these keys here, so kernels would ignore the conjugate and negative bits.
         # It restores its own setting when this method returns.
         _set_excluded(_CONJUGATE, False)
         _set_excluded(_NEGATIVE, False)
         if pending.entry:
             raise_swallowed()
         try:
-            call = SHOWN.get(id(op))
+            call = DIRECT_CALLS.get(id(op))
             if call is None or self._sk_selects:
                 return self._sk_handle(op, args, kwargs or {})
             if kwargs:
@@ -176,20 +167,19 @@ class Mode(_compat.TorchDispatchMode):
             raise
 
     def _sk_handle(self, op: Any, args: Any, kwargs: Any) -> Any:
-        instead = None if id(op) in SHOWN else unpacked(self, op, args, kwargs)
-        if instead is not None:
-            return instead(*args, **kwargs)
+        if id(op) not in DIRECT_CALLS and (decomposed := decomposition_of(self, op, args, kwargs)):
+            return decomposed(*args, **kwargs)
         schema = schema_of(op)
         wanted = self._sk_ops is None or id(op) in self._sk_ops
         if self._sk_has_rules or (wanted and self._sk_dispatches):
-            out = self._sk_decide(schema, args, kwargs, wanted)
+            out = self._sk_result(schema, args, kwargs, wanted)
         else:
             out = schema.call(*args, **kwargs)
         if wanted and self._sk_observes:
             self.observe(op, args, kwargs, out)
         return out
 
-    def _sk_decide(self, schema: OpSchema, args: Any, kwargs: Any, wanted: bool) -> Any:
+    def _sk_result(self, schema: OpSchema, args: Any, kwargs: Any, wanted: bool) -> Any:
         out = NotImplemented
         if self._sk_has_rules and _RULES.rules(schema.op):
             for rule in _RULES.candidates(schema.op, (type(self),)):
@@ -203,8 +193,9 @@ class Mode(_compat.TorchDispatchMode):
             return schema.call(*args, **kwargs)
         if self._sk_keeps_values:
             return out
-        note_change(self)
-        return accepted(self, schema, args, kwargs, out)
+        for hook in RESULT_HOOKS:
+            hook(self)
+        return checked_result(self, schema, args, kwargs, out)
 
 
 def require_behaviour(mode: Mode) -> None:
@@ -256,10 +247,10 @@ def require_arguments(fn: Callable[..., Any], names: Sequence[str]) -> None:
         )
 
 
-def standing_for(fn: F, wrapper: Callable[..., Any]) -> F:
+def update_wrapper(fn: F, wrapper: Callable[..., Any]) -> F:
     """`wrapper` with the name and public attributes of `fn`.
 
-    A compiled function's private ones would lead the compiler straight past the wrapper.
+    The private attributes of a compiled function would lead the compiler straight past the wrapper.
     """
     attributes = getattr(fn, "__dict__", {})
     vars(wrapper).update({k: v for k, v in attributes.items() if not k.startswith("_")})

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import threading
 import weakref
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,12 +18,14 @@ from torch.nn.modules.module import register_module_forward_hook, register_modul
 
 from .. import _compat
 from .._core.process_state import ProcessSetting
+from .._core.pytree import tensors_in
 from ..errors import SubclassError
+from .stack import BLOCK_HOOKS, Block, entered_modes, modes_in
 
 _MADE_BY = "subclasskit.module"
 
 
-class Place(NamedTuple):
+class CurrentModule(NamedTuple):
     """A module's dotted name, which is empty outside every module, and the pass it is in."""
 
     name: str
@@ -50,6 +51,8 @@ class _Calls(threading.local):
 
 
 class _Tracker(ProcessSetting):
+    """Global module hooks, which exist while any thread is under a mode with `modules=True`."""
+
     def __init__(self) -> None:
         super().__init__()
         self.hooks: list[Any] = []
@@ -73,6 +76,9 @@ class _Tracker(ProcessSetting):
         if torch.compiler.is_compiling():
             return
         stack = self.calls.stack
+        # The hooks run in every thread, and must not touch the modules of one that did not ask.
+        if not stack and not any(mode._sk_modules for mode in entered_modes()):
+            return
         if module not in self.names:
             root = f"{stack[-1].name}." if stack else ""
             for name, inner in module.named_modules(prefix=root + type(module).__name__):
@@ -91,7 +97,7 @@ class _Tracker(ProcessSetting):
         if not stack or stack[-1].module is not module:
             return
         call = stack.pop()
-        nodes = call.earlier + _nodes_of(output)
+        nodes = call.earlier + [t.grad_fn for t in tensors_in(output)]
         while nodes:
             node = nodes.pop()
             if node is None or _MADE_BY in node.metadata:
@@ -102,36 +108,29 @@ class _Tracker(ProcessSetting):
             elif stack:
                 stack[-1].earlier.append(node)
 
-
-def _nodes_of(value: Any) -> list[Any]:
-    if isinstance(value, torch.Tensor):
-        return [value.grad_fn]
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    elif hasattr(type(value), "__dataclass_fields__"):
-        value = [getattr(value, name, None) for name in value.__dataclass_fields__]
-    if isinstance(value, (list, tuple)):
-        return [node for item in value for node in _nodes_of(item)]
-    return []
+    def track_during(self, block: Block) -> None:
+        if any(mode._sk_modules for mode in modes_in(block.stack)):
+            self.hold(block.exits)
 
 
-TRACKER = _Tracker()
+_TRACKER = _Tracker()
+BLOCK_HOOKS.append(_TRACKER.track_during)
 
 
-def current_module() -> Place:
+def current_module() -> CurrentModule:
     """The innermost module whose forward or backward is running, for a mode with `modules=True`.
 
     The result has a `name`, such as "Net.layers.0", and a flag `backward`.
     """
-    if not TRACKER.hooks:
+    if not _TRACKER.hooks:
         raise SubclassError(
             "sk.current_module() was called while no active mode tracks modules.\n"
             "Define the mode with modules=True, as in @sk.observer(modules=True), and enter it."
         )
-    stack, backward_id = TRACKER.calls.stack, _compat.current_graph_task_id()
+    stack, backward_id = _TRACKER.calls.stack, _compat.current_graph_task_id()
     # A forward can run inside a backward (a checkpoint), and a backward inside a forward.
     if stack and stack[-1].backward_id == backward_id:
-        return Place(stack[-1].name, backward_id != -1)
+        return CurrentModule(stack[-1].name, backward_id != -1)
     node = _compat.current_autograd_node()
     name = None if node is None else node.metadata.get(_MADE_BY)
-    return Place(name or (stack[-1].name if stack else ""), backward_id != -1)
+    return CurrentModule(name or (stack[-1].name if stack else ""), backward_id != -1)

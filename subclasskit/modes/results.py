@@ -1,4 +1,4 @@
-"""Holds what a mode returns to the operator's schema, so that no write is lost."""
+"""Checks what a mode returns against the operator's schema, so that no write is lost."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._core.pytree import tensors_in
 from ..errors import DispatchError
 
 
-def accepted(mode: object, schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
+def checked_result(mode: object, schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
     """The operator's result, given that `mode` returned `out` for it."""
     if out is None and _always_has_result(schema):
         raise DispatchError(
@@ -31,7 +31,7 @@ def accepted(mode: object, schema: OpSchema, args: Args, kwargs: Kwargs, out: An
     elif schema.written and any(schema.returned) and not schema.changes_metadata:
         results = [out] if len(schema.returned) == 1 else out
         results = [
-            _stored(mode, schema, schema.get(name, args, kwargs), result) if name else result
+            _copy_into(mode, schema, schema.get(name, args, kwargs), result) if name else result
             for name, result in zip(schema.returned, results, strict=True)
         ]
         return results[0] if len(results) == 1 else tuple(results)
@@ -57,7 +57,7 @@ def _has_memory(t: Any) -> bool:
     return plain and t.layout == torch.strided
 
 
-def _stored(mode: object, schema: OpSchema, target: Any, result: Any) -> Any:
+def _copy_into(mode: object, schema: OpSchema, target: Any, result: Any) -> Any:
     """torch hands the caller `target` whatever the mode returns, so the result goes into it."""
     if result is target or not isinstance(result, torch.Tensor):
         return result

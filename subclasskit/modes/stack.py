@@ -3,78 +3,87 @@
 from __future__ import annotations
 
 import contextlib
-import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from .. import _compat
-from .._core.process_state import ProcessSetting
+from .._core.type_errors import raise_original
 from ..errors import SubclassError
-from .interop.checkpoint import Record, members, open_records
-from .interop.compile import STANCE
-from .module_tracker import TRACKER
 
-if TYPE_CHECKING:
-    from .mode import Mode
+# Later modules extend every mode through these lists.
+# Each is called as a block opens, and pushes its own clean-up on `block.exits`.
+BLOCK_HOOKS: list[Callable[[Block], None]] = []
+# Each is called with a mode whose `dispatch` or rule has decided the result of an operator.
+RESULT_HOOKS: list[Callable[[Any], None]] = []
+# Each is called by `sk.carry`, and adds to `block.carried_from` for the calls of that function.
+CARRY_HOOKS: list[Callable[[], Iterable[object]]] = []
+
+# The open blocks are kept beside the mode stack, so that both reach the threads of a backward pass.
+_BLOCKS = "subclasskit.blocks"
 
 
-class _Open(threading.local):
-    def __init__(self) -> None:
-        self.blocks: list[Block] = []
+class StackEntry(_compat.TorchDispatchMode):
+    """An entry of torch's mode stack that belongs to this package."""
+
+    def _sk_modes(self) -> Sequence[Any]:
+        """The modes that this entry runs. Fused observers share one entry."""
+        return (self,)
 
 
-_OPEN = _Open()
+def modes_in(stack: Iterable[Any]) -> list[Any]:
+    """The instances of `sk.Mode` in a mode stack, with fused observers listed one by one."""
+    return [mode for entry in stack if isinstance(entry, StackEntry) for mode in entry._sk_modes()]
+
+
+def open_blocks() -> tuple[Block, ...]:
+    return _compat.get_obj_in_tls(_BLOCKS, ())
+
+
+def entered_modes() -> list[Any]:
+    """The modes of the open blocks, even those that torch has popped to run their handlers."""
+    return modes_in(entry for block in open_blocks() for entry in block.stack)
+
+
+@_compat.never_compiled(callees=False)
+def start_block() -> contextlib.ExitStack:
+    """Pauses dynamo, which would compile the block's calls, and returns what a block ends with."""
+    callback = _compat.pause_compiler()
+    exits = contextlib.ExitStack()
+    exits.callback(_compat.set_eval_frame, callback)
+    exits.push(lambda kind, error, traceback: raise_original(error))
+    return exits
 
 
 class Block:
-    """One stretch of time for which a thread's mode stack is `stack`.
+    """The time for which a thread's mode stack is `stack`, because `owner` has added `modes`.
+
+    It takes over `exits`, which `start_block` made, and ends when `self.exits` is closed.
 
     `TorchDispatchMode.__enter__` is not used: it saves and restores process-wide flags, which two
     threads that overlap leave set for good.
-
-    `callback` is the compiler callback that the caller turned off, to be put back at the end.
-    `records` are the checkpoints that will open this block again when they are recomputed.
     """
-
-    # Leaves this block and those of its parts, for a fused mode that had to enter each of them.
-    leave: contextlib.ExitStack
 
     def __init__(
         self,
         owner: object,
         stack: list[Any],
-        modes: Sequence[Mode],
-        callback: Any = None,
-        records: Sequence[Record] | None = None,
+        modes: Sequence[Any],
+        exits: contextlib.ExitStack,
+        carried_from: Sequence[object] = (),
     ) -> None:
-        self.owner, self.stack, self.modes, self.callback = owner, stack, modes, callback
-        self.records = open_records() if records is None else records
-        self.held: list[ProcessSetting] = [STANCE]
-        if any(mode._sk_modules for mode in members(stack)):
-            self.held.append(TRACKER)
-        for setting in self.held:
-            setting.acquire()
-        for record in self.records:
-            record.own.extend(modes)
-        self.before = _compat.user_modes()
-        _replace(self.before, stack)
-        # In case the user sets another stance inside the block.
-        _compat.guard_against_modes(True)
-        _OPEN.blocks.append(self)
-
-    def close(self) -> None:
-        _OPEN.blocks.pop()
-        _compat.guard_against_modes(bool(_OPEN.blocks))
-        _replace(_compat.user_modes(), self.before)
-        for record in self.records:
-            del record.own[len(record.own) - len(self.modes) :]
-        for setting in self.held:
-            setting.release()
+        self.owner, self.stack, self.modes = owner, stack, modes
+        self.exits, self.carried_from = exits, carried_from
+        for hook in BLOCK_HOOKS:
+            hook(self)
+        outer = open_blocks()
+        exits.callback(_set_state, _compat.user_modes(), outer)
+        _set_state(stack, (*outer, self))
+        self.exits = exits.pop_all()
 
 
 def innermost(owner: object) -> Block:
     """The block that `owner` is about to leave, which must be the last one entered."""
-    blocks, stack = _OPEN.blocks, _compat.user_modes()
+    blocks, stack = open_blocks(), _compat.user_modes()
     if not any(block.owner is owner for block in blocks):
         raise SubclassError(
             f"{owner!r} is being left by a thread that is not inside it.\n"
@@ -90,8 +99,9 @@ def innermost(owner: object) -> Block:
     return last
 
 
-def _replace(old: Sequence[Any], new: Sequence[Any]) -> None:
-    for _ in old:
+def _set_state(stack: Sequence[Any], blocks: tuple[Block, ...]) -> None:
+    for _ in _compat.user_modes():
         _compat.pop_mode()
-    for mode in new:
+    for mode in stack:
         _compat.push_mode(mode)
+    _compat.stash_obj_in_tls(_BLOCKS, blocks)

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-import sys
-from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import torch
@@ -18,8 +15,9 @@ from ..errors import ArgumentError, DispatchError
 from ..wrappers import Wrapper, is_transparent, layers, tensor
 from ..wrappers.transparent import has_layer, move_outermost, sort_layers
 from ..wrappers.wrapper_base import as_view_of, can_wrap, inner_of, static_fields, wrap_transparent
-from .compose import grouped, parts, require_mode, run_under
+from .compose import merge_observers, require_mode, run_under, unfused
 from .mode import Mode
+from .stack import entered_modes, modes_in
 
 _REBUILDING = frozenset({"empty", "empty_strided", "new_empty", "clone", "_conj_physical", "neg"})
 
@@ -36,10 +34,8 @@ class _Wrapping(Mode):
         # torch itself detaches a tensor to read its memory or to save it, and expects its class.
         if schema.name == "detach" or (schema.is_view and not can_wrap(args[0])):
             return out
-        # torch insists on a plain tensor there, and a copied wrapper must not gain a layer.
-        if schema.name in _REBUILDING and any(
-            id(f.f_code) in callers.REBUILDING_CODE for f in _frames()
-        ):
+        # `deepcopy` and `torch.load` need a plain tensor, and a copy must not gain a layer.
+        if schema.name in _REBUILDING and callers.in_tensor_rebuild():
             return out
 
         def wrapped(t: torch.Tensor) -> torch.Tensor:
@@ -107,20 +103,7 @@ class ModeTensor(Wrapper, OperatorRunner):
         return super().__deepcopy__(memo)
 
     def _sk_run_operator(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        busy = _modes_handling_an_operator()
-        modes = [mode for mode in parts(self.under) if id(mode) not in busy]
-        return run_under(grouped(modes), (), op, args, kwargs)
-
-
-def _modes_handling_an_operator() -> set[int]:
-    """torch takes a mode off its stack while it handles an operator, so only frames show it."""
-    code = Mode.__torch_dispatch__.__code__
-    handlers = [frame.f_locals["self"] for frame in _frames() if frame.f_code is code]
-    return {id(mode) for handler in handlers for mode in handler._sk_members}
-
-
-def _frames() -> Iterator[FrameType]:
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
-        yield frame
-        frame = frame.f_back
+        # torch pops a mode while it handles an operator, so such a mode has seen this one already.
+        popped = set(map(id, entered_modes())) - set(map(id, modes_in(_compat.user_modes())))
+        modes = [mode for mode in unfused(self.under) if id(mode) not in popped]
+        return run_under(merge_observers(modes), op, args, kwargs)

@@ -3,6 +3,8 @@
 from .annotations import annotations_of, strip
 from .annotations import apply_annotations as apply_annotations
 from .class_cache import combine
-from .parameter import parameter, register
+from .interop import accelerate, compile, tensor_subclasses  # noqa: F401
+from .interop.registered import register
+from .parameter import parameter
 
 __all__ = ["annotations_of", "combine", "parameter", "register", "strip"]

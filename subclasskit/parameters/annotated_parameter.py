@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import reprlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -12,52 +12,44 @@ from torch import nn
 from .. import _compat
 from .._compat import callers
 from .._core import registry
-from .._core.protocols import OWN_METHODS, AnnotatedTensor, ManagedTensor
+from .._core.protocols import AnnotatedTensor
 from ..errors import ArgumentError
-from . import copying, registered
+from . import copying
 from .annotations import (
     HOST_KEYS,
     UNSET,
     annotations_of,
     apply_annotations,
-    carry_into,
-    class_after_swap,
     set_requires_grad,
     without_annotations,
 )
-from .class_cache import ClassParts, is_registered, parts_of
-from .construction import construct, is_accelerate, new_parameter, split_arguments
-from .interop import compile as compile_interop
-from .interop import tensor_subclasses
+from .class_cache import BODY_HOOKS, ClassParts, class_for, parts_of
+from .construction import LIBRARY_CONSTRUCTORS, construct
 
 
 class AnnotatedParameter(nn.Parameter, AnnotatedTensor):
     """Takes the place of `nn.Parameter` among the bases of an annotation."""
 
+    _sk_post_init: ClassVar[Callable[[Any], None] | None] = None
+
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_registered(cls):
-            return construct(cls, args, kwargs, callers.caller_frame())
-        data, requires_grad, given = split_arguments(cls, args, kwargs)
-        out = new_parameter(cls.__name__, data, requires_grad)
-        has_init = cls.__init__ is not AnnotatedParameter.__init__
-        apply_annotations(out, {cls: {} if has_init else given})
-        return out
+        if library_constructor := LIBRARY_CONSTRUCTORS.get(callers.calling_package()):
+            return library_constructor(cls, args, kwargs)
+        parts = parts_of(cls)
+        if parts.host is not None and not _annotates(parts, args, kwargs):
+            # The tensor class's own code builds a result with `cls(...)` or `type(self)(...)`.
+            return parts.host(*args, **kwargs)
+        return construct(cls, args, kwargs)
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         """Python calls this after `nn.Parameter(annotated)` too, so `__new__` does the work."""
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, _keeping_annotations(self, name, value))
-        if name == _compat.PARAMETER_FLAG and callers.is_parameter_constructor(
-            callers.caller_frame()
-        ):
-            registered.skip_next_init(self)
 
     def detach(self) -> torch.Tensor:
         # `state_dict` needs a plain tensor from this, and `nn.Parameter` the same class.
-        if not torch.compiler.is_dynamo_compiling() and callers.is_parameter_constructor(
-            callers.caller_frame()
-        ):
+        if not torch.compiler.is_dynamo_compiling() and callers.called_by_parameter_constructor():
             return copying.detached(self)
         return torch.Tensor.detach(self)
 
@@ -79,67 +71,53 @@ class AnnotatedParameter(nn.Parameter, AnnotatedTensor):
         )
         return f"Parameter with {', '.join(calls)} containing:\n{data!r}"
 
-    @staticmethod
-    def _sk_overrides(parts: ClassParts) -> dict[str, Any]:
-        """The body of a generated class: what its first base would otherwise decide."""
-        names = ["__init__"]
-        if parts.host is not None or parts.has_registered:
-            names += ["__copy__", "__deepcopy__", "__reduce_ex__"]
-        body = {name: vars(AnnotatedParameter)[name] for name in names}
-        body["__new__"] = _generated_new
-        if parts.host is not None:
-            body = tensor_subclasses.overrides(parts.host) | compile_interop.overrides(parts) | body
-            body |= _host_overrides(parts)
-        kept = OWN_METHODS if parts.host and issubclass(parts.host, ManagedTensor) else ()
-        return {name: member for name, member in body.items() if name not in kept}
-
 
 def _keeping_annotations(t: torch.Tensor, name: str, value: Any) -> Any:
-    # `swap_tensors` replaces `__class__` and then `__dict__` through setattr.
+    """The value that `t.name = value` assigns."""
+    # `swap_tensors` and lazy modules replace `__class__` and then `__dict__` through setattr.
     if name == "__class__":
-        return class_after_swap(t, value)
+        ours, theirs = parts_of(type(t)), parts_of(value)
+        return class_for(theirs.host, (*ours.annotations, *theirs.annotations))
     if name == "data" and not _compat.overrides_dispatch(t) and _compat.lacks_memory(value):
         raise ArgumentError(
             f"{type(value).__name__} has no memory that a plain parameter could take as its "
             "`.data`.\nUse sk.wrap(model, fn), which keeps the annotations."
         )
     if name == "__dict__":
-        carry_into(t, value)
+        parts = parts_of(type(t))
+        if parts.has_registered and parts.host is not None:
+            value.setdefault(HOST_KEYS, frozenset(value) - parts.field_names)
+        for fields in annotations_of(t).values():
+            value.update(fields | value)
     elif UNSET in t.__dict__:
         t.__dict__[UNSET] -= {name}
     return value
 
 
-def _host_overrides(parts: ClassParts) -> dict[str, Any]:
-    host = parts.host
+def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:
+    """The methods of a generated class that its first base would otherwise decide."""
+    host, names = parts.host, ["__new__", "__init__"]
+    if host is not None or parts.has_registered:
+        names += ["__copy__", "__deepcopy__", "__reduce_ex__"]
+    body = body | {name: vars(AnnotatedParameter)[name] for name in names}
+    if host is None:
+        return body
 
     def __setattr__(self: torch.Tensor, name: str, value: Any) -> None:
-        if parts.has_registered and name in self.__dict__.get(HOST_KEYS, ()):
-            registered.refuse_in_constructor(host, name)
         host.__setattr__(self, name, _keeping_annotations(self, name, value))
 
     def detach(self: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():
             return torch.Tensor.detach(self)
         # A compiled graph would return the field values that it was traced with.
-        if torch.compiler.is_compiling() and not callers.is_parameter_constructor(
-            callers.caller_frame()
-        ):
+        if torch.compiler.is_compiling() and not callers.called_by_parameter_constructor():
             return without_annotations(self)
         return copying.detached(self)
 
     reprs = (cls.__repr__ for cls in parts.annotations)
     ours = AnnotatedParameter.__repr__
     custom = next((method for method in reprs if method is not ours), ours)
-    return {"__setattr__": __setattr__, "detach": detach, "__repr__": custom}
-
-
-def _generated_new(cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    parts, caller = parts_of(cls), callers.caller_frame()
-    if parts.host is not None and not (is_accelerate(caller) or _annotates(parts, args, kwargs)):
-        # The tensor class's own code builds a result with `cls(...)` or `type(self)(...)`.
-        return parts.host(*args, **kwargs)
-    return construct(cls, args, kwargs, caller)
+    return body | {"__setattr__": __setattr__, "detach": detach, "__repr__": custom}
 
 
 def _annotates(parts: ClassParts, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -151,3 +129,6 @@ def _annotates(parts: ClassParts, args: tuple[Any, ...], kwargs: dict[str, Any])
     if isinstance(args[0], parts.host) or not parts.field_names.isdisjoint(kwargs):
         return True
     return "requires_grad" in kwargs and registry.kind_of(parts.host) == "wrapper"
+
+
+BODY_HOOKS.append(_overrides)

@@ -20,7 +20,7 @@ Annotations = dict[type, dict[str, Any]]
 STRIPPED = "_sk_stripped"
 # The fields that a library's `type(p)(data, requires_grad=...)` left at their defaults.
 UNSET = "_sk_unset"
-# Beside a registered class, the keys of `__dict__` that are the tensor class's and not its own.
+# The keys of `__dict__` that belong to the tensor class, and so are no registered class's fields.
 HOST_KEYS = "_sk_host_keys"
 
 
@@ -97,7 +97,7 @@ def without_annotations(t: torch.Tensor) -> torch.Tensor:
     if host is None:
         return torch.Tensor.detach(t)
     if isinstance(t, ManagedTensor):
-        # A class of ours whose `detach` has to give a plain value.
+        # Its `detach` returns a plain tensor, which would lose the class.
         return t._sk_without_annotations()
     if has_dispatch(host):
         out = host.detach(t)
@@ -116,11 +116,11 @@ def without_annotations(t: torch.Tensor) -> torch.Tensor:
     return out
 
 
-def extra_attributes(t: torch.Tensor, its_bare: torch.Tensor) -> dict[str, Any]:
+def extra_attributes(t: torch.Tensor, unannotated: torch.Tensor) -> dict[str, Any]:
     """What was set on `t` besides its fields, by `__post_init__` or by anyone later."""
     if parts_of(type(t)).has_registered:
         return {}
-    return {k: v for k, v in undeclared_attributes(t).items() if k not in vars(its_bare)}
+    return {k: v for k, v in undeclared_attributes(t).items() if k not in vars(unannotated)}
 
 
 def set_requires_grad(t: torch.Tensor, requires_grad: bool) -> None:
@@ -150,11 +150,8 @@ def add_classes(t: torch.Tensor, classes: Iterable[type]) -> None:
         return
     after, state = parts_of(cls), vars(t)
     if before.host is not None:
-        # Another library's class does not declare what its instances hold.
-        for name in (after.field_names - before.field_names).intersection(state):
-            if has_dispatch(before.host) and name in vars(without_annotations(t)):
-                owner = next(a for a in after.annotations if name in parts_of(a).field_names)
-                raise name_clash(before.host, owner, name)
+        for added in after.annotations:
+            _refuse_host_attributes(t, added, parts_of(added).field_names - before.field_names)
         if after.has_registered and not before.has_registered:
             state[HOST_KEYS] = frozenset(state) - before.field_names
     set_class(t, cls)
@@ -173,7 +170,7 @@ def apply_annotations(param: torch.Tensor, annotations: Mapping[type, Mapping[st
     for cls, given in annotations.items():
         require_annotation(cls, "Restoring a parameter")
         if is_registered(cls):
-            _refuse_taken_attributes(param, cls, given)
+            _refuse_host_attributes(param, cls, given)
         elif unknown := given.keys() - parts_of(cls).field_names:
             raise ArgumentError(
                 f"{cls.__name__} has no field `{min(unknown, key=str)}` to restore.\n"
@@ -195,27 +192,9 @@ def apply_annotations(param: torch.Tensor, annotations: Mapping[type, Mapping[st
     state.pop(UNSET, None)
 
 
-def _refuse_taken_attributes(param: torch.Tensor, cls: type, given: Mapping[str, Any]) -> None:
-    host = parts_of(type(param)).host
-    if host is not None and has_dispatch(host):
-        for name in given.keys() & vars(param).keys():
-            if name in vars(without_annotations(param)):
-                raise name_clash(host, cls, name)
-
-
-def class_after_swap(t: torch.Tensor, incoming: type) -> type:
-    """`swap_tensors` and lazy modules assign `__class__`; the annotations of `t` stay on it."""
-    ours, theirs = parts_of(type(t)), parts_of(incoming)
-    return class_for(theirs.host, (*ours.annotations, *theirs.annotations))
-
-
-def carry_into(t: torch.Tensor, incoming: dict[str, Any]) -> None:
-    """`swap_tensors` then assigns `__dict__`; the fields of `t` go into the new one."""
-    parts, state = parts_of(type(t)), vars(t)
-    kept = {name: state[name] for name in parts.field_names if name in state}
-    if parts.has_registered:
-        kept.update(undeclared_attributes(t))
-        if parts.host is not None:
-            incoming.setdefault(HOST_KEYS, frozenset(incoming) - parts.field_names)
-    for name, value in kept.items():
-        incoming.setdefault(name, value)
+def _refuse_host_attributes(t: torch.Tensor, cls: type, names: Iterable[str]) -> None:
+    # Another library's class does not declare what its instances hold, so look at an instance.
+    host = parts_of(type(t)).host
+    for name in vars(t).keys() & names:
+        if host is not None and has_dispatch(host) and name in vars(without_annotations(t)):
+            raise name_clash(host, cls, name)

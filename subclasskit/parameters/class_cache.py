@@ -7,7 +7,7 @@ import dataclasses
 import functools
 import inspect
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -16,16 +16,17 @@ from torch import nn
 from .. import _compat
 from .._core import registry
 from .._core.fields import Field
+from .._core.protocols import OWN_METHODS, AnnotatedTensor, ManagedTensor
 from ..errors import ArgumentError, DefinitionError
 
 
 @dataclasses.dataclass(frozen=True)
 class ClassParts:
-    """What a class is made of."""
+    """The bases that a parameter's class combines."""
 
     # The tensor class under the annotations, or None for a plain parameter.
     host: Any
-    annotations: tuple[type, ...] = ()
+    annotations: tuple[Any, ...] = ()
 
     @functools.cached_property
     def field_names(self) -> frozenset[str]:
@@ -35,6 +36,9 @@ class ClassParts:
     def has_registered(self) -> bool:
         return any(map(is_registered, self.annotations))
 
+
+# Later modules fill the body of a generated class: each takes it so far, and returns it extended.
+BODY_HOOKS: list[Callable[[ClassParts, dict[str, Any]], dict[str, Any]]] = []
 
 _PLAIN = ClassParts(None)
 _PARTS: dict[type, ClassParts] = {torch.Tensor: _PLAIN, nn.Parameter: _PLAIN}
@@ -67,7 +71,7 @@ def parts_of(cls: type) -> ClassParts:
         return parts
     parent = next((base for base in cls.__mro__ if _PARTS.get(base, _PLAIN).annotations), None)
     if parent is None:
-        # Any other class may yet gain a registered base, or be collected.
+        # Only wrappers are cached: another class may yet gain a registered base, or be collected.
         if registry.kind_of(cls) == "wrapper":
             _PARTS[cls] = ClassParts(cls)
         return ClassParts(cls)
@@ -107,6 +111,7 @@ def combine(*classes: type) -> type[Any]:
 
 
 def describe(thing: object) -> str:
+    """How an error message refers to a wrong argument."""
     if isinstance(thing, type):
         return f"the class {thing.__name__}"
     return f"an instance of {type(thing).__name__}"
@@ -117,11 +122,11 @@ def class_for(host: Any, annotations: Iterable[type]) -> type:
     if key not in _GENERATED:
         with _LOCK:
             if key not in _GENERATED:
-                _GENERATED[key] = _resolve(*key)
+                _GENERATED[key] = _generate(*key)
     return _GENERATED[key]
 
 
-def _resolve(host: Any, given: frozenset[type]) -> type:
+def _generate(host: Any, given: frozenset[type]) -> type:
     kept = {cls for cls in given if not any(issubclass(other, cls) for other in given - {cls})}
     if kept != given:
         return class_for(host, kept)
@@ -132,10 +137,14 @@ def _resolve(host: Any, given: frozenset[type]) -> type:
     _refuse_shared_names(bases)
 
     parts = ClassParts(host, annotations)
-    namespace = {"__module__": __package__, **bases[-1]._sk_overrides(parts)}
+    body: dict[str, Any] = {"__module__": __package__}
+    for hook in BODY_HOOKS:
+        body = hook(parts, body)
+    if host is not None and issubclass(host, ManagedTensor):
+        body = {name: value for name, value in body.items() if name not in OWN_METHODS}
     try:
         metaclass = _metaclass(frozenset(map(type, bases)))
-        generated = metaclass("_".join(base.__name__ for base in bases), bases, namespace)
+        generated = metaclass("_".join(base.__name__ for base in bases), bases, body)
     except TypeError as error:
         raise DefinitionError(
             f"Python cannot combine {', '.join(base.__name__ for base in bases)}: {error}\n"
@@ -160,7 +169,7 @@ def definitions(cls: type) -> dict[str, type]:
     found = {}
     field_names = {field.name for field in declared_fields(cls)}
     for base in reversed(cls.__mro__):
-        if base in nn.Parameter.__mro__ or "_sk_overrides" in vars(base):
+        if base in nn.Parameter.__mro__ or AnnotatedTensor in base.__bases__:
             continue
         for name in (*vars(base), *field_names.intersection(inspect.get_annotations(base))):
             if not name.startswith(("__", "_sk_", "_abc_")):

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
-from types import FrameType
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -25,10 +24,8 @@ from .annotations import (
 from .class_cache import declared_fields, is_registered, parts_of
 from .copying import detached
 
-
-def is_accelerate(frame: FrameType) -> bool:
-    """accelerate remakes a parameter by calling its type, as if that were `nn.Parameter`."""
-    return frame.f_globals.get("__name__", "").startswith("accelerate.")
+# By top-level package, what takes the place of `construct` when that library calls the class.
+LIBRARY_CONSTRUCTORS: dict[str, Callable[..., torch.Tensor]] = {}
 
 
 def new_parameter(owner: str, data: Any, requires_grad: Any) -> torch.Tensor:
@@ -69,10 +66,10 @@ def split_arguments(
     return given.pop("data", None), given.pop("requires_grad", None), given
 
 
-def construct(
-    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], caller: FrameType
-) -> torch.Tensor:
-    """What `cls(data, requires_grad, **fields)` returns."""
+def parse_call(
+    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[torch.Tensor, dict[str, Any], frozenset[str]]:
+    """The new parameter for a call of `cls`, the fields that it gives, and those that it omits."""
     parts = parts_of(cls)
     data, requires_grad, given = split_arguments(cls, args, kwargs)
     out = new_parameter(cls.__name__, data, requires_grad)
@@ -82,27 +79,19 @@ def construct(
     if parts.host is not None and host_keys <= given.keys():
         given = {k: v for k, v in given.items() if k not in host_keys}
     given = {k: v for k, v in given.items() if not is_bookkeeping(k)}
-    unset = parts.field_names - inherited - given.keys()
+    return out, given, parts.field_names - inherited - given.keys()
 
-    if is_accelerate(caller):
-        required = (f for a in parts.annotations for f in declared_fields(a) if not f.has_default)
-        if any(field.name in unset for field in required):
-            # It passed no fields. A preserved module puts the whole annotation back.
-            return nn.Parameter(out, out.requires_grad)
-        values = {annotation: _share(annotation, given) for annotation in parts.annotations}
-        for annotation in filter(is_registered, () if given else parts.annotations):
-            values[annotation] = _registered_attributes(out, annotation, {})
-            unset = unset.union(values[annotation])
-        apply_annotations(out, values)
-        vars(out).update(given)
-    else:
-        annotate_in_place(out, cls, given)
+
+def construct(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
+    """What `cls(data, requires_grad, **fields)` returns."""
+    out, given, unset = parse_call(cls, args, kwargs)
+    annotate_in_place(out, cls, given)
     if unset and not given and "requires_grad" in kwargs:
         vars(out)[UNSET] = unset
     return out
 
 
-def _share(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+def own_fields(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: given[field.name] for field in declared_fields(cls) if field.name in given}
 
 
@@ -120,17 +109,17 @@ def annotate_in_place(t: torch.Tensor, cls: type, given: Mapping[str, Any]) -> N
     existing = {name: vars(t)[name] for name in before.field_names if name in vars(t)}
     values: dict[type, dict[str, Any]] = {}
     for annotation in parts.annotations:
-        own = _share(annotation, given)
+        own = own_fields(annotation, given)
         if is_registered(annotation):
-            values[annotation] = own | _registered_attributes(t, annotation, undeclared)
+            values[annotation] = own | registered_attributes(t, annotation, undeclared)
         elif own or not isinstance(t, annotation):
             values[annotation] = _bind(annotation, own, existing)
     apply_annotations(t, values)
 
     for annotation in parts_of(type(t)).annotations:
         changed = any(issubclass(annotation, applied) for applied in values)
-        if changed and not is_registered(annotation) and hasattr(annotation, "__post_init__"):
-            annotation.__post_init__(t)
+        if changed and annotation._sk_post_init:
+            annotation._sk_post_init(t)
             derived = (
                 f.name for f in declared_fields(annotation) if not f.init and f.name in given
             )
@@ -146,7 +135,7 @@ def _bind(cls: type, given: dict[str, Any], existing: dict[str, Any]) -> dict[st
     return fields.bind(cls.__name__, declared, (), kept | given)
 
 
-def _registered_attributes(t: torch.Tensor, cls: type, given: dict[str, Any]) -> dict[str, Any]:
+def registered_attributes(t: torch.Tensor, cls: type, given: dict[str, Any]) -> dict[str, Any]:
     """The attributes that a third party's constructor sets when it is called with `given`.
 
     If it does not take those arguments, they are taken for the attributes themselves.

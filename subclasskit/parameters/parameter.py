@@ -1,4 +1,4 @@
-"""`sk.parameter` and `sk.register`."""
+"""`sk.parameter`, which makes a class an annotation."""
 
 from __future__ import annotations
 
@@ -12,14 +12,14 @@ import torch
 from torch import nn
 
 from .._core import fields, registry
-from ..errors import ArgumentError, DefinitionError
+from ..errors import DefinitionError
 from .annotated_parameter import AnnotatedParameter
-from .annotations import has_dispatch
 from .class_cache import add_annotation, describe, is_registered
-from .interop.compile import make_methods_exportable
-from .registered import adopt
 
 _Class = TypeVar("_Class", bound=type)
+
+# Each is called with a class that is about to become an annotation.
+DEFINITION_HOOKS: list[Callable[[type], None]] = []
 
 _REFUSED = {
     "__new__": "Declare fields, and do the rest in __post_init__.",
@@ -48,41 +48,13 @@ def parameter(cls: Any = None, /, *, name: str | None = None) -> Any:
     _check_definition(cls)
     declared = fields.declared(cls)
     _set_class_defaults(cls, declared)
-    make_methods_exportable(cls)
-    annotation = _with_base(cls)
+    for hook in DEFINITION_HOOKS:
+        hook(cls)
+    annotation = with_base(cls, AnnotatedParameter)
+    annotation._sk_post_init = getattr(cls, "__post_init__", None)
     annotation._sk_fields = tuple(dataclasses.replace(field, kw_only=True) for field in declared)
     add_annotation(annotation, name, registered=False)
     return annotation
-
-
-def register(cls: _Class, *, name: str | None = None) -> _Class:
-    """Admits a third party's `nn.Parameter` subclass as an annotation, and returns it.
-
-    Its constructor and methods stay its own, and its fields are the attributes of its instances.
-    """
-    if not (isinstance(cls, type) and issubclass(cls, nn.Parameter)) or cls is nn.Parameter:
-        raise ArgumentError(
-            f"sk.register was given {describe(cls)}.\nPass a subclass of nn.Parameter. "
-            "Other tensor classes take annotations without being registered."
-        )
-    if registry.kind_of(cls) == "annotation" and name in (None, registry.name_of(cls)):
-        return cls
-    if has_dispatch(cls) or issubclass(cls, nn.UninitializedParameter):
-        raise ArgumentError(
-            f"{cls.__name__} changes what operators do, so it is a tensor class.\n"
-            "It takes annotations without being registered."
-        )
-    _refuse_slots(cls)
-    if hasattr(cls, "_sk_fields"):
-        raise ArgumentError(
-            f"{cls.__name__} is or derives from a class defined with @sk.parameter.\n"
-            "Use that decorator for it."
-        )
-    # First, so that a name that is taken leaves the class as it was.
-    add_annotation(cls, name, registered=True)
-    _with_base(cls)
-    adopt(cls)
-    return cls
 
 
 def _check_definition(cls: type) -> None:
@@ -91,7 +63,7 @@ def _check_definition(cls: type) -> None:
             f"{cls.__name__} is already defined as an annotation or a wrapper.\n"
             "Use one decorator, once."
         )
-    _refuse_slots(cls)
+    refuse_slots(cls)
     if not issubclass(cls, torch.Tensor) and type(cls) is not type:
         raise DefinitionError(
             f"The annotation {cls.__name__} has the metaclass {type(cls).__name__}, and a "
@@ -116,7 +88,7 @@ def _check_definition(cls: type) -> None:
                 )
 
 
-def _refuse_slots(cls: type) -> None:
+def refuse_slots(cls: type) -> None:
     if any(vars(base).get("__slots__") for base in cls.__mro__):
         raise DefinitionError(
             f"{cls.__name__} has __slots__, and torch cannot swap such a parameter.\nRemove them."
@@ -140,14 +112,13 @@ def _set_class_defaults(cls: type, declared: tuple[fields.Field, ...]) -> None:
             )
 
 
-def _with_base(cls: type) -> Any:
-    """`cls` with `AnnotatedParameter` behind everything that it defines or inherits."""
-    if issubclass(cls, AnnotatedParameter):
+def with_base(cls: type, base: type) -> Any:
+    """`cls` with `base` in place of `nn.Parameter`, behind all that it defines or inherits."""
+    if issubclass(cls, base):
         return cls
     if issubclass(cls, torch.Tensor):
-        plain = (nn.Parameter, torch.Tensor)
-        cls.__bases__ = (*(b for b in cls.__bases__ if b not in plain), AnnotatedParameter)
+        cls.__bases__ = (*(b for b in cls.__bases__ if b not in (nn.Parameter, torch.Tensor)), base)
         return cls
     # Python cannot make an existing class a tensor. Deriving keeps `super()` in its methods valid.
     body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
-    return types.new_class(cls.__name__, (cls, AnnotatedParameter), {}, lambda ns: ns.update(body))
+    return types.new_class(cls.__name__, (cls, base), {}, lambda ns: ns.update(body))

@@ -1,1 +1,1 @@
-"""Modes under the compiler and activation checkpointing."""
+"""Modes under the compiler and activation checkpointing. Each module adds hooks to `stack`."""

@@ -1,31 +1,38 @@
-"""Refuses to recompute a forward under other value-changing modes than it first ran under."""
+"""Refuses to recompute a forward under other value-changing modes than it first ran under.
+
+A region is a forward that backward may run again: torch's state for a non-reentrant checkpoint, or
+the node of an `autograd.Function`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import torch
+from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import CheckpointFunction
 
 from ... import _compat
 from ..._compat import callers
 from ...errors import DispatchError
+from ..mode import Mode
+from ..stack import BLOCK_HOOKS, CARRY_HOOKS, RESULT_HOOKS, Block, modes_in
 
-if TYPE_CHECKING:
-    from ..mode import Mode
 
-
-class Record:
-    """The modes that took part in one checkpointed forward."""
+class _Record:
+    """The modes that took part in the forward of one region."""
 
     def __init__(self) -> None:
-        # The modes that the checkpointed function itself has on now, and so has on at every run.
-        self.own: list[Mode] = []
+        # The blocks that are open inside the region, and that a recomputation will open too.
+        self.blocks: list[Block] = []
         self.needed: dict[int, Mode] = {}
+        self.is_watched = False
 
-    def owns(self, mode: Mode) -> bool:
-        return any(mode is own for own in self.own)
+    def enters(self, mode: Mode) -> bool:
+        return any(mode is own for block in self.blocks for own in block.modes)
 
     def require_needed(self) -> None:
-        active = members(_compat.user_modes())
+        active = modes_in(_compat.user_modes())
         for mode in self.needed.values():
             if not any(map(mode._sk_equals, active)):
                 raise DispatchError(
@@ -34,35 +41,83 @@ class Record:
                     "checkpoint, pass it sk.carry(fn) in place of fn."
                 )
 
+    def watch(self, region: Any) -> None:
+        """Has `require_needed` called when backward runs `region` again."""
+        self.is_watched = True
+        if not isinstance(region, BackwardCFunction):
+            recompute = region.recompute_fn
 
-def members(stack: Sequence[Any]) -> list[Mode]:
-    """Our modes in a mode stack, with fused observers listed one by one."""
-    return [mode for entry in stack if hasattr(entry, "_sk_members") for mode in entry._sk_members]
+            def checked(*args: Any) -> Any:
+                self.require_needed()
+                return recompute(*args)
+
+            region.recompute_fn = checked
+        elif _always_recomputes(region):
+            region.register_prehook(lambda gradients: self.require_needed())
+        # A wrapper runs an operator again only for its derivative, which no mode changes.
+        elif not callers.function_of(region).__module__.startswith("subclasskit."):
+            region.register_prehook(self._before_backward)
+            region.register_hook(self._after_backward)
+
+    def _before_backward(self, gradients: Any) -> None:
+        self.first_node = _compat.next_sequence_nr()
+
+    def _after_backward(self, *gradients: Any) -> None:
+        # It has recomputed if it keeps a callable and built a graph without `create_graph=True`.
+        built = not torch.is_grad_enabled() and _compat.next_sequence_nr() > self.first_node
+        if built and any(map(callable, vars(_compat.current_autograd_node()).values())):
+            self.require_needed()
 
 
-def _record_of(region: Any) -> Record:
-    if not hasattr(region, "_sk_record"):
-        region._sk_record = Record()
-        callers.before_recomputation(region, region._sk_record.require_needed)
-    return region._sk_record
+def _always_recomputes(node: Any) -> bool:
+    function = callers.function_of(node)
+    is_higher_order = function.__module__.startswith("torch._higher_order_ops.")
+    return is_higher_order or issubclass(function, CheckpointFunction)
 
 
-def open_records() -> list[Record]:
-    """The records of the checkpointed forwards that are running, for the first time or again."""
-    regions = (*callers.recomputed_regions(), callers.running_recomputation())
+def _record_of(region: Any) -> _Record:
+    return vars(region).get("_sk_record") or vars(region).setdefault("_sk_record", _Record())
+
+
+def _regions_in_forward() -> list[Any]:
+    return callers.checkpoints_in_forward() + callers.autograd_functions_in_forward()
+
+
+def _open_records() -> list[_Record]:
+    """The records of the regions that are running, for the first time or again."""
+    regions = (*_regions_in_forward(), callers.checkpoint_in_recomputation())
     return [_record_of(region) for region in regions if region is not None]
 
 
-def note_change(mode: Mode) -> None:
-    """Records that `mode` has decided the result of an operator."""
-    for record in map(_record_of, callers.recomputed_regions()):
-        if not record.owns(mode):
+def _note_block(block: Block) -> None:
+    # A region that called `sk.carry` itself would carry no mode when it is recomputed.
+    for record in _open_records():
+        if record not in block.carried_from:
+            record.blocks.append(block)
+            block.exits.callback(record.blocks.remove, block)
+
+
+def _note_result(mode: Mode) -> None:
+    for region in _regions_in_forward():
+        if not (record := _record_of(region)).enters(mode):
             record.needed[id(mode)] = mode
-    if (region := callers.running_recomputation()) is not None:
+            if not record.is_watched:
+                record.watch(region)
+    if (region := callers.checkpoint_in_recomputation()) is not None:
         record = _record_of(region)
-        if not record.owns(mode) and not any(map(mode._sk_equals, record.needed.values())):
+        if not record.enters(mode) and not any(map(mode._sk_equals, record.needed.values())):
             raise DispatchError(
                 f"A checkpoint whose forward ran without {mode!r} is being recomputed under it, "
                 "which would give wrong gradients.\nRun the forward inside the block too, or use "
                 "@sk.observer if the mode only looks."
             )
+    node = _compat.current_autograd_node()
+    if isinstance(node, BackwardCFunction) and not _always_recomputes(node):
+        # Such a Function is checked after its backward, which may have entered the mode itself.
+        record = _record_of(node)
+        record.needed = {key: m for key, m in record.needed.items() if not mode._sk_equals(m)}
+
+
+BLOCK_HOOKS.append(_note_block)
+RESULT_HOOKS.append(_note_result)
+CARRY_HOOKS.append(_open_records)

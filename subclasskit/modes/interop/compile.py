@@ -9,7 +9,7 @@ from typing import Any
 
 from ... import _compat
 from ..._core.process_state import ProcessSetting
-from .checkpoint import members
+from ..stack import BLOCK_HOOKS, Block, modes_in, open_blocks
 
 
 class _EagerUnderModes:
@@ -25,10 +25,10 @@ class _EagerUnderModes:
 
     @property
     def stance(self) -> str:
-        if members(_compat.user_modes()):
+        if modes_in(_compat.user_modes()):
             if not _compat.capturing_higher_order_operator():
                 return "force_eager"
-            # Else it would be captured anew for each call. The mode undoes this when it runs.
+            # Otherwise each call is captured anew. The mode undoes this when it runs.
             _compat.guard_against_modes(False)
         return self.usual.stance
 
@@ -47,5 +47,11 @@ class _Stance(ProcessSetting):
         if isinstance(current, _EagerUnderModes):
             _compat.set_compiler_stance(current.usual)
 
+    def stay_eager_during(self, block: Block) -> None:
+        self.hold(block.exits)
+        # The guard still keeps compiled code out if the user sets another stance in the block.
+        _compat.guard_against_modes(True)
+        block.exits.callback(_compat.guard_against_modes, bool(open_blocks()))
 
-STANCE = _Stance()
+
+BLOCK_HOOKS.append(_Stance().stay_eager_during)

@@ -1,1 +1,1 @@
-"""Annotations under the compiler and on other libraries' tensor classes."""
+"""Annotations under the compiler and with other libraries. Each module adds hooks to the core."""

@@ -12,8 +12,10 @@ from typing import Any
 
 import torch
 
+from ..._compat import callers
 from ..annotations import Annotations, add_classes, annotations_of
-from ..class_cache import ClassParts, definitions
+from ..class_cache import BODY_HOOKS, ClassParts, definitions
+from ..parameter import DEFINITION_HOOKS
 
 
 class _Context:
@@ -99,17 +101,16 @@ class _Method(property):
         return bind(self.method, instance)
 
 
-def make_methods_exportable(cls: type) -> None:
+def _make_methods_exportable(cls: type) -> None:
     for name, member in list(vars(cls).items()):
         if not inspect.isfunction(member):
             continue
         if not name.startswith("__") and not hasattr(torch.Tensor, name):
             setattr(cls, name, _Method(member))
         # Dynamo follows `super()` only to a plain function, and that matters more.
-        if "super" in member.__code__.co_names:
-            for base, called in itertools.product(cls.__mro__[1:], member.__code__.co_names):
-                if isinstance(vars(base).get(called), _Method):
-                    setattr(base, called, getattr(base, called))
+        for base, called in itertools.product(cls.__mro__[1:], callers.names_beside_super(member)):
+            if isinstance(vars(base).get(called), _Method):
+                setattr(base, called, getattr(base, called))
 
 
 def _inlined_methods(parts: ClassParts) -> dict[str, _Inlined]:
@@ -126,10 +127,10 @@ def _inlined_methods(parts: ClassParts) -> dict[str, _Inlined]:
     }
 
 
-def overrides(parts: ClassParts) -> dict[str, Any]:
+def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:
     host = parts.host
     if not hasattr(host, "__tensor_flatten__"):
-        return {}
+        return body
 
     def flatten(self: torch.Tensor) -> tuple[list[str], _Context]:
         names, inner = host.__tensor_flatten__(self)
@@ -143,7 +144,7 @@ def overrides(parts: ClassParts) -> dict[str, Any]:
                 vars(out).update(values)
         return out
 
-    body: dict[str, Any] = {
+    body = body | {
         "__tensor_flatten__": flatten,
         "__tensor_unflatten__": staticmethod(unflatten),
         **_inlined_methods(parts),
@@ -152,3 +153,7 @@ def overrides(parts: ClassParts) -> dict[str, Any]:
         guard = host.__metadata_guard__
         body["__metadata_guard__"] = staticmethod(lambda a, b: guard(_inner(a), _inner(b)))
     return body
+
+
+BODY_HOOKS.append(_overrides)
+DEFINITION_HOOKS.append(_make_methods_exportable)

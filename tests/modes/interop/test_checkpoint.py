@@ -4,7 +4,11 @@ import functools
 import pytest
 import torch
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.utils.checkpoint import (
+    CheckpointFunction,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
 
 import subclasskit as sk
 from tests.modes.examples import aten, log, scaled_sin
@@ -164,3 +168,76 @@ def test_a_checkpoint_is_seen_beneath_other_saved_tensor_hooks(saved, x):
         loss = saved(offloaded, x).sum()
     with pytest.raises(sk.SubclassError, match="recomputed without it"):
         loss.backward()
+
+
+class Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, fn, x):
+        ctx.fn = fn
+        ctx.save_for_backward(x)
+        return fn(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        x = ctx.saved_tensors[0].detach().requires_grad_()
+        with torch.enable_grad():
+            return None, *torch.autograd.grad(ctx.fn(x), x, grad)
+
+
+class CarriesByItself(Recompute):
+    @staticmethod
+    def forward(ctx, fn, x):
+        return Recompute.forward(ctx, sk.carry(fn), x)
+
+
+@pytest.mark.parametrize(
+    "run",
+    [lambda x: Recompute.apply(sk.carry(block), x), lambda x: CarriesByItself.apply(block, x)],
+    ids=["by the caller", "by the function"],
+)
+def test_carry_serves_any_function_that_recomputes(run, x):
+    with scaled_sin():
+        loss = run(x).sum()
+    loss.backward()
+    assert_right_gradient(x)
+
+
+def test_such_a_function_may_run_backward_inside_the_block(x):
+    with scaled_sin():
+        Recompute.apply(block, x).sum().backward()
+    assert_right_gradient(x)
+
+
+def test_such_a_function_is_refused_without_the_mode(x):
+    with scaled_sin():
+        loss = Recompute.apply(block, x).sum()
+    with pytest.raises(sk.SubclassError, match="recomputed without it"):
+        loss.backward()
+
+
+def test_a_subclass_of_torchs_checkpoint_is_recognized_under_any_name(x):
+    class Renamed(CheckpointFunction):
+        pass
+
+    loss = Renamed.apply(block, False, x).sum()
+    with pytest.raises(sk.SubclassError, match="ran without scaled_sin"), scaled_sin():
+        loss.backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_a_function_that_is_only_named_a_checkpoint_is_left_alone(x, create_graph):
+    class SinCheckpoint(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.derivative = torch.cos
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * ctx.derivative(*ctx.saved_tensors)
+
+    with scaled_sin():
+        loss = SinCheckpoint.apply(x).exp().sum()
+    (x.grad,) = torch.autograd.grad(loss, x, create_graph=create_graph)
+    assert_right_gradient(x)

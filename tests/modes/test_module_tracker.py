@@ -1,4 +1,6 @@
+import contextlib
 import dataclasses
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -104,3 +106,37 @@ def test_only_a_mode_that_asks_pays():
         assert len(hooks) == before
         with sk.fuse(places(found={}), places(found={})):
             assert len(hooks) == before + 1
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("change", ["added", "removed"])
+def test_the_hooks_may_come_and_go_during_another_threads_forward(change, fails):
+    started, resume = threading.Event(), threading.Event()
+
+    def paused(x):
+        started.set()
+        resume.wait(10)
+        return {}["own error"] if fails else nn.Tanh()(x)
+
+    model, x = Apply(paused), torch.ones(1)
+    model.register_forward_hook(lambda module, args, out: out, always_call=True)
+    with ThreadPoolExecutor(1) as pool, contextlib.ExitStack() as block:
+        if change == "removed":
+            block.enter_context(places(found={}))
+        running = pool.submit(model, x)
+        assert started.wait(10)
+        block.enter_context(places(found={})) if change == "added" else block.close()
+        resume.set()
+        if fails:
+            assert isinstance(running.exception(), KeyError)
+        else:
+            assert torch.equal(running.result(), x.tanh())
+
+
+def test_the_hooks_leave_another_threads_modules_alone():
+    class Unhashable(nn.Tanh):
+        __hash__ = None
+
+    x = torch.ones(1)
+    with places(found={}), ThreadPoolExecutor(1) as pool:
+        assert torch.equal(pool.submit(Unhashable(), x).result(), x.tanh())

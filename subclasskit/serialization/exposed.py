@@ -80,8 +80,12 @@ def restore_exposed(
             chosen[tuple(record["parameters"])].add(id(param))
             replaced += [] if old.is_meta else [name]
     for fields, wanted in chosen.items():
-        expose(model, lambda _, param, ids=wanted: id(param) in ids, fields=fields)
+        expose(model, partial(_is_among, wanted), fields=fields)
     return replaced
+
+
+def _is_among(ids: set[int], _name: str, param: nn.Parameter) -> bool:
+    return id(param) in ids
 
 
 def _undo_exposing(slot: Slot, undo: Transaction) -> None:

@@ -69,24 +69,6 @@ def called_by_clip_grad_norm_scaling() -> bool:
     return False
 
 
-def caller_frame() -> FrameType:
-    return sys._getframe(2)
-
-
-def is_lending(frame: FrameType) -> bool:
-    return frame.f_code is nn.utils._named_member_accessor.swap_tensor.__code__
-
-
-def has_just_read_gradients(frame: FrameType | None) -> bool:
-    scaling = False
-    while frame is not None and frame.f_globals is vars(nn.utils.clip_grad):
-        if frame.f_code.co_name == "clip_grad_norm_":
-            return scaling
-        scaling |= frame.f_code.co_name == "_clip_grads_with_norm_"
-        frame = frame.f_back
-    return False
-
-
 def in_to_empty() -> bool:
     return any(frame.f_code is nn.Module.to_empty.__code__ for frame in _frames())
 

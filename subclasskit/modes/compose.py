@@ -57,16 +57,21 @@ def merge_observers(stack: Sequence[Any]) -> list[Any]:
 class _Fused(Mode):
     def __init__(self, modes: Sequence[Mode]) -> None:
         self.modes = tuple(modes)
+        self.customised = any(
+            type(mode).__enter__ is not Mode.__enter__ or type(mode).__exit__ is not Mode.__exit__
+            for mode in modes
+        )
 
     @_compat.never_compiled(callees=False)
     def __enter__(self) -> Self:
         with start_block() as exits:
-            depth = len(_compat.user_modes())
-            # Each is entered by itself first, since it may override `__enter__` and `__exit__`.
-            for mode in self.modes:
-                exits.enter_context(mode)
-            stack = _compat.user_modes()
-            Block(self, stack[:depth] + merge_observers(stack[depth:]), (), exits)
+            below, added = _compat.user_modes(), list(self.modes)
+            # One block serves for all, unless a mode has its own `__enter__` or `__exit__` to run.
+            if self.customised:
+                for mode in self.modes:
+                    exits.enter_context(mode)
+                added = _compat.user_modes()[len(below) :]
+            Block(self, below + merge_observers(added), self.modes, exits).keep_open()
         return self
 
     def __exit__(self, *exception: Any) -> Any:
@@ -129,8 +134,8 @@ def run_under(
     """Calls `fn` after adding each `sk.Mode` of the stack `wanted` that is not active."""
     with start_block() as exits:
         stack = _with_missing(_compat.user_modes(), wanted)
-        with Block(fn, stack, modes_in(wanted), exits, carried_from).exits:
-            return fn(*args, **kwargs)
+        Block(fn, stack, modes_in(wanted), exits, carried_from)
+        return fn(*args, **kwargs)
 
 
 def carry(fn: F) -> F:

@@ -13,6 +13,7 @@ from .. import _compat
 from .._core.op_schema import Args, Kwargs, OpSchema, overloads, schema_of
 from .._core.protocols import WrapperTensor
 from .._core.pytree import tensors_in, tree_leaves_with_path, tree_map
+from .stack import StackEntry
 
 # By `id`, the operators that are never decomposed, each with a function to call it by position.
 DIRECT_CALLS: dict[int, Callable[..., Any]] = {}
@@ -38,7 +39,7 @@ def is_hidden(schema: OpSchema) -> bool:
 
 
 def decomposition_of(
-    mode: object, op: Any, args: Args, kwargs: Kwargs
+    mode: StackEntry, op: Any, args: Args, kwargs: Kwargs
 ) -> Callable[..., Any] | None:
     """A function that runs `op` without showing it to `mode`, or None if `mode` should see it."""
     if isinstance(op, _compat.HigherOrderOperator):
@@ -75,7 +76,7 @@ def _quickest_call(schema: OpSchema) -> Callable[..., Any]:
     return general
 
 
-def _under(mode: object, fn: Callable[..., Any]) -> Callable[..., Any]:
+def _under(mode: StackEntry, fn: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         _compat.push_mode(mode)
         try:
@@ -86,7 +87,7 @@ def _under(mode: object, fn: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _call_with_bodies_under(mode: object, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call_with_bodies_under(mode: StackEntry, op: Any, /, *args: Any, **kwargs: Any) -> Any:
     # torch insists on an empty stack when such an operator runs, so each body brings its modes.
     def bind(leaf: Any) -> Any:
         return _under(mode, leaf) if isinstance(leaf, _BODY_TYPES) else leaf

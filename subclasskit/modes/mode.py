@@ -114,7 +114,7 @@ class Mode(StackEntry):
     def __enter__(self) -> Self:
         require_behaviour(self)
         with start_block() as exits:
-            Block(self, [*_compat.user_modes(), self], [self], exits)
+            Block(self, [*_compat.user_modes(), self], [self], exits).keep_open()
         return self
 
     def __exit__(

@@ -26,7 +26,7 @@ _MADE_BY = "subclasskit.module"
 
 
 class CurrentModule(NamedTuple):
-    """A module's dotted name, which is empty outside every module, and the pass it is in."""
+    """The running module's dotted name, which is empty outside every module, and its pass."""
 
     name: str
     backward: bool

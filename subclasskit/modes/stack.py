@@ -57,7 +57,7 @@ def start_block() -> contextlib.ExitStack:
 class Block:
     """The time for which a thread's mode stack is `stack`, because `owner` has added `modes`.
 
-    It takes over `exits`, which `start_block` made, and ends when `self.exits` is closed.
+    It ends when `exits`, which `start_block` made, is closed.
 
     `TorchDispatchMode.__enter__` is not used: it saves and restores process-wide flags, which two
     threads that overlap leave set for good.
@@ -78,7 +78,10 @@ class Block:
         outer = open_blocks()
         exits.callback(_set_state, _compat.user_modes(), outer)
         _set_state(stack, (*outer, self))
-        self.exits = exits.pop_all()
+
+    def keep_open(self) -> None:
+        """Lets the block outlast the `with` statement that holds `exits`."""
+        self.exits = self.exits.pop_all()
 
 
 def innermost(owner: object) -> Block:

@@ -260,3 +260,10 @@ class TestModeTensor:
         t = sk.ModeTensor(torch.randn(2), scaled_sin())
         out = torch.compile(lambda t: t.sin() + 1, backend="aot_eager", fullgraph=True)(t)
         assert_close(out.elem, 2 * t.elem.sin() + 1)
+
+    def test_a_mode_runs_once_in_backward_too(self):
+        x, mode = torch.ones(2, requires_grad=True), log(sink=(seen := []))
+        out = sk.ModeTensor(x, mode).sin().sum()
+        with mode:
+            out.backward()
+        assert seen.count(aten.cos.default) == 1

@@ -202,8 +202,8 @@ def equal(a: Any, b: Any, *, exact: bool = False, tensors_by_identity: bool = Fa
     same_type = type(a) is type(b)
     if exact and not same_type:
         return False
-    by_children = same_type and (exact or isinstance(a, list | tuple))
-    if by_children or (isinstance(a, Mapping) and isinstance(b, Mapping)):
+    is_record = isinstance(a, list | tuple) or (exact and dataclasses.is_dataclass(a))
+    if (same_type and is_record) or (isinstance(a, Mapping) and isinstance(b, Mapping)):
         ours, theirs = children(a), children(b)
         if ours is not None and theirs is not None:
             same = functools.partial(equal, exact=exact, tensors_by_identity=tensors_by_identity)

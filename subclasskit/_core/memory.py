@@ -37,11 +37,13 @@ def byte_range(tensor: torch.Tensor) -> ByteRange | None:
         pointer, size = tensor.data_ptr(), span_nbytes(tensor)
     except RuntimeError:
         return None
-    if not size or not pointer or tensor.is_meta:
+    if not size or not pointer:
         return None
     if tensor.is_cpu:
         # Several storages may cover one host allocation, as after `torch.from_numpy`.
-        return ByteRange(0, pointer, pointer + size)
+        return ByteRange._make((0, pointer, pointer + size))
+    if tensor.is_meta:
+        return None
     # On another device the pointer may be a handle and not an address, as on MPS.
     start = int(tensor.storage_offset()) * tensor.itemsize
     return ByteRange(_compat.storage_identity(tensor), start, start + size)
@@ -53,16 +55,16 @@ class MemoryIndex(Generic[K]):
     def __init__(self, tensors: Iterable[tuple[K, torch.Tensor]] = ()) -> None:
         # For each space, sorted blocks that do not overlap: start, end, and the keys in them.
         self._blocks: dict[int, list[tuple[int, int, list[K]]]] = {}
-        ranges = [(found, key) for key, tensor in tensors if (found := byte_range(tensor))]
-        for found, key in sorted(ranges, key=lambda pair: pair[0][:2]):
-            self._insert(key, found)
+        ranges = [(*found, key) for key, tensor in tensors if (found := byte_range(tensor))]
+        for space, start, end, key in sorted(ranges, key=operator.itemgetter(0, 1)):
+            self._insert(key, space, start, end)
 
     def __bool__(self) -> bool:
         return bool(self._blocks)
 
     def add(self, key: K, tensor: torch.Tensor) -> None:
         if found := byte_range(tensor):
-            self._insert(key, found)
+            self._insert(key, *found)
 
     def overlapping(self, tensor: torch.Tensor) -> set[K]:
         """The keys of the tensors that `tensor` may share memory with."""
@@ -70,7 +72,7 @@ class MemoryIndex(Generic[K]):
         if found is None or found.space not in self._blocks:
             return set()
         blocks = self._blocks[found.space]
-        return {key for _, _, keys in blocks[_meeting(blocks, found)] for key in keys}
+        return {key for _, _, keys in blocks[_meeting(blocks, *found[1:])] for key in keys}
 
     def groups(self) -> Iterator[list[K]]:
         """The sets of keys whose tensors overlap. Those of the constructor are by rising offset."""
@@ -79,19 +81,18 @@ class MemoryIndex(Generic[K]):
                 if len(keys) > 1 and len(distinct := list(dict.fromkeys(keys))) > 1:
                     yield distinct
 
-    def _insert(self, key: K, new: ByteRange) -> None:
-        space, start, end = new
+    def _insert(self, key: K, space: int, start: int, end: int) -> None:
         blocks = self._blocks.setdefault(space, [])
         if not blocks or blocks[-1][1] <= start:
             blocks.append((start, end, [key]))
             return
-        place = _meeting(blocks, new)
+        place = _meeting(blocks, start, end)
         met = blocks[place] or [(start, end, [])]
         keys = met[0][2]
         keys += [other for _, _, others in met[1:] for other in others] + [key]
         blocks[place] = [(min(start, met[0][0]), max(end, met[-1][1]), keys)]
 
 
-def _meeting(blocks: list[tuple[int, int, list[K]]], wanted: ByteRange) -> slice:
-    first = bisect.bisect_right(blocks, wanted.start, key=operator.itemgetter(1))
-    return slice(first, bisect.bisect_left(blocks, wanted.end, first, key=operator.itemgetter(0)))
+def _meeting(blocks: list[tuple[int, int, list[K]]], start: int, end: int) -> slice:
+    first = bisect.bisect_right(blocks, start, key=operator.itemgetter(1))
+    return slice(first, bisect.bisect_left(blocks, end, first, key=operator.itemgetter(0)))

@@ -16,7 +16,7 @@ from ..wrappers import Wrapper
 from .bucketing import require_uniform
 from .buffer import FlatParameter, require_like
 from .gradients import Gradient, GradientPacker, Grads
-from .layout import Layout, dense_strides
+from .layout import Layout, dense_strides, is_same_view
 from .model_changes import START_AGAIN, ModuleSnapshot, current_members
 from .step_hooks import watch_optimizers
 from .unwrapping import (
@@ -100,7 +100,7 @@ class Bucket:
         if not (first.is_cpu and storage.is_shared() and storage.nbytes() == size):
             return None
         memory = first.new_empty(0).set_(storage)
-        return memory if all(map(_is_at, self.members, layout.views(memory))) else None
+        return memory if all(map(is_same_view, self.members, layout.views(memory))) else None
 
     def _link(self, fresh: bool) -> None:
         """Moves each member into the buffer, one at a time, so its old memory is freed at once."""
@@ -108,10 +108,10 @@ class Bucket:
         if not fresh:
             # Members that traded memory would overwrite each other.
             for member, view in zip(self.members, views, strict=True):
-                if self._inside(member) and not _is_at(member, view):
+                if self._inside(member) and not is_same_view(member, view):
                     member.data = plain_data(member).clone()
         for member, view in zip(self.members, views, strict=True):
-            if not _is_at(member, view):
+            if not is_same_view(member, view):
                 view.data.copy_(plain_data(member))
             member.data = view
         self._pointer = pointer_reader(self.members)
@@ -345,8 +345,3 @@ def _leave_inference_mode(member: torch.Tensor) -> None:
             "copied or unpickled under inference_mode.\nDo that outside it."
         )
     _compat.swap_tensor_impl(member, nn.Parameter(plain_data(member).clone(), member.requires_grad))
-
-
-def _is_at(member: torch.Tensor, view: torch.Tensor) -> bool:
-    same_memory = member.device == view.device and member.data_ptr() == view.data_ptr()
-    return same_memory and member.stride() == view.stride()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
@@ -30,7 +30,7 @@ class BufferOwner(Protocol):
     members: list[nn.Parameter]
     member_ids: set[int]
     names: list[list[str]]
-    trainable: Sequence[bool]
+    trainable: list[bool]
     resized: bool
     in_step: bool
 

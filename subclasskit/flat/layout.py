@@ -36,6 +36,11 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
     return torch.empty_like(tensor, device="meta").stride()
 
 
+def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
+    same_start = a.device == b.device and a.data_ptr() == b.data_ptr()
+    return same_start and a.shape == b.shape and a.stride() == b.stride()
+
+
 class Layout:
     """Members one after another, each in its own memory format, with zeros in between."""
 

@@ -6,12 +6,12 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from .. import _compat
 from .._core import module_tree
 from ..errors import SubclassError
+from .layout import is_same_view
 from .unwrapping import is_encoded, why_not_flattenable
 
 START_AGAIN = "Call unflatten(), then flatten the model and build its optimizer again."
@@ -77,7 +77,8 @@ def current_members(
             raise SubclassError(f"{known[0]} was flattened and has left the model.\n{START_AGAIN}")
         param = by_name[held[-1]]
         others = [name for name in held if by_name[name] is not param]
-        if others and not retie and not all(_aliases(by_name[name], param) for name in others):
+        twins = (by_name[name] for name in others)
+        if not retie and any(why_not_flattenable(t) or not is_same_view(t, param) for t in twins):
             raise SubclassError(
                 f"{join_names(held)} were tied when they were flattened, and no longer are.\n"
                 f"Tie them again, or: {START_AGAIN}"
@@ -101,8 +102,3 @@ def current_members(
         setattr(model.get_submodule(path), key, param)
     entries = named_parameters(model) if untied else entries
     return found, [entries[id(param)].names for param in found]
-
-
-def _aliases(one: torch.Tensor, other: torch.Tensor) -> bool:
-    same_view = one.shape == other.shape and one.stride() == other.stride()
-    return same_view and not why_not_flattenable(one) and one.data_ptr() == other.data_ptr()

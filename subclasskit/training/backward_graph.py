@@ -72,13 +72,14 @@ def _inspect(node: Any, memory: MemoryIndex[int], found: BackwardGraph) -> None:
                 found.readers.setdefault(node, set()).update(owners)
             elif kind == "MulBackward0" and tensor.dim() == 0 and tensor.dtype == torch.float32:
                 found.factors += [] if tensor.requires_grad else [tensor]
+    is_custom = isinstance(node, BackwardCFunction)
     if kind == "CompiledFunctionBackward":
         # Recomputing under a mode would compile the function again, perhaps to another graph.
         if any_packed:
             found.barriers.add(node)
-    elif isinstance(node, BackwardCFunction) and _may_recompute(node):
+    elif is_custom and _may_recompute(node):
         found.barriers.add(node)
-    elif any_packed or isinstance(node, BackwardCFunction) or kind == "CopySlices":
+    elif any_packed or is_custom or kind == "CopySlices":
         found.watched.append(node)  # CopySlices does not show what it has saved.
 
 

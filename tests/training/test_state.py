@@ -404,3 +404,17 @@ def test_an_optimizer_state_that_does_not_fit_changes_nothing(torchopt):
 def test_bad_input(call, message):
     with pytest.raises(sk.SubclassError, match=message):
         call(untied())
+
+
+def test_a_copy_keeps_a_registered_class_and_its_attributes():
+    class Foreign(nn.Parameter):
+        pass
+
+    sk.register(Foreign)
+    model = nn.Linear(2, 2)
+    model.weight = Foreign(model.weight.detach())
+    model.weight.shard = [1, 2]
+    for by in ("copy", "deepcopy"):
+        weight = sk.module_clone(model, by=by).weight
+        assert weight is not model.weight and torch.equal(weight, model.weight)
+        assert sk.annotations_of(weight) == {Foreign: {"shard": [1, 2]}}

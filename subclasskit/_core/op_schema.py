@@ -43,7 +43,7 @@ _SIMPLE = frozenset(
     for suffix in ("", "_")
 )
 
-_BATCH_PREFIXES = (
+_FOREACH_PREFIXES = (
     "aten::_foreach_",
     "aten::_amp_foreach_",
     "aten::_fused_ada",
@@ -67,7 +67,7 @@ def _default(argument: Any) -> Any:
 
 
 class OpSchema:
-    """What dispatch needs to know about one operator overload. Get one from `plan_of`."""
+    """What dispatch needs to know about one operator overload. Get one from `schema_of`."""
 
     def __init__(self, op: _compat.OpOverload) -> None:
         parsed = _compat.function_schema(op)
@@ -79,7 +79,7 @@ class OpSchema:
         self.decompose = _compat.composite_kernel(op)
         self.loop = _compat.foreach_slow_kernel(op)
         # These treat the tensors at one index of their lists apart from those at any other.
-        self.is_foreach = parsed.name.startswith(_BATCH_PREFIXES)
+        self.is_foreach = parsed.name.startswith(_FOREACH_PREFIXES)
 
         self.names = tuple(a.name for a in arguments)
         self.types = tuple(str(a.type) for a in arguments)
@@ -127,7 +127,7 @@ class OpSchema:
         return tensors_in([self.get(name, args, kwargs) for name in names])
 
 
-# Keyed by identity because an overload hashes in Python; its plan keeps it alive.
+# Keyed by identity because an overload hashes in Python; its schema keeps it alive.
 _SCHEMAS: dict[int, OpSchema] = {}
 
 

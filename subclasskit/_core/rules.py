@@ -45,7 +45,7 @@ class RuleTable:
     """Rules by operator overload, or by any other callable."""
 
     def __init__(self) -> None:
-        # Keyed by identity, like the plans; the first item keeps the key alive.
+        # Keyed by identity, as an overload hashes in Python. The entry keeps its key alive.
         self.entries: dict[int, tuple[Hashable, list[Rule]]] = {}
         self._ranked: dict[tuple[int, tuple[type, ...]], list[list[Rule]]] = {}
 

@@ -14,7 +14,6 @@ import torch
 from .. import _compat
 from ..errors import DispatchError
 from .encoded.meta_inference import infer
-from .encoded.structural_ops import with_strides
 from .encoded.views import fully_dense, value_of
 from .spec import WrapperSpec
 from .transparent import has_layer
@@ -31,6 +30,7 @@ from .wrapper_base import (
     unwrap_transparent,
     view_base,
     with_fields,
+    with_meta,
     wrap_transparent,
 )
 
@@ -70,7 +70,7 @@ def _detached(t: Tensor) -> Tensor:
 
 
 def recomputable(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
-    """Stand-ins for saved tensors, to differentiate against without running their hooks."""
+    """Aliases of saved tensors, to differentiate against without running their hooks."""
     again = torch.is_grad_enabled()
     return [
         t.view_as(t) if again and needed else _detach(t).requires_grad_(needed)
@@ -141,8 +141,6 @@ def _is_encoded_as(
 
 
 class _Unwrap(torch.autograd.Function):
-    """The inner tensor of a transparent wrapper."""
-
     @staticmethod
     def forward(ctx: Any, w: WrapperBase) -> Tensor:
         ctx.spec, ctx.statics = w._sk_spec, static_fields(w)
@@ -158,6 +156,7 @@ class _Unwrap(torch.autograd.Function):
 
 
 def unwrap(w: WrapperBase) -> Tensor:
+    """The inner tensor of a transparent wrapper, differentiably."""
     if is_recorded([w]):
         return _Unwrap.apply(w)
     return _inner_with_shared_version(w) if _may_be_saved() else getattr(w, w._sk_spec.inner)
@@ -186,7 +185,7 @@ def _inner_with_shared_version(w: WrapperBase) -> Tensor:
 
 
 def without_layer(t: Tensor, spec: WrapperSpec) -> Tensor:
-    """`t` less its layer of this transparent class, if it has one."""
+    """`t` without its layer of this transparent class, if it has one."""
     if not has_layer(t, spec):
         return t
     w: Any = t
@@ -202,7 +201,13 @@ def with_layer(t: Tensor, spec: WrapperSpec, statics: Mapping[str, Any]) -> Tens
     return build(spec, {**statics, spec.inner: t})
 
 
-class _Decode(torch.autograd.Function):
+class _SameGradient(torch.autograd.Function):
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads[0]
+
+
+class _Decode(_SameGradient):
     """The value of an encoded wrapper, which has the wrapper's own gradient."""
 
     @staticmethod
@@ -212,10 +217,6 @@ class _Decode(torch.autograd.Function):
         base = _compat.view_base(dense)
         fields = tensor_fields(w).values()
         return dense.clone() if base is not None or any(dense is t for t in fields) else dense
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return grads[0]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -228,6 +229,7 @@ def _is_traced_from_above(w: WrapperBase) -> bool:
 
 
 def decoded(w: WrapperBase) -> Tensor:
+    """`value_of(w)`, differentiably."""
     if _is_traced_from_above(w):
         return _copied(w)
     return _Decode.apply(w) if is_recorded([w]) else value_of(w)
@@ -296,14 +298,10 @@ def with_differentiable_fields(w: Tensor) -> Any:
     return alias
 
 
-class _Alias(torch.autograd.Function):
+class _Alias(_SameGradient):
     @staticmethod
     def forward(ctx: Any, w: WrapperBase) -> Tensor:
         return with_fields(w, {})
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return grads[0]
 
 
 def keep_gradient_encoded(w: WrapperBase) -> None:
@@ -331,7 +329,7 @@ def _encode_gradient(w: WrapperBase, grad: Tensor | None) -> Tensor | None:
     if not _is_encoded_as(grad, core._sk_spec, list(fields), list(fields.values())):
         grad = view_base(core).encode_grad(materialized(grad))  # type: ignore[attr-defined]
     if is_encoded(grad) and not grad.requires_grad and grad.stride() != core.stride():
-        grad = with_strides(grad, core.stride())
+        grad = with_meta(grad, stride=core.stride())
     for layer in reversed(layers):
         grad = with_layer(grad, layer._sk_spec, static_fields(layer))
     return grad

@@ -66,7 +66,7 @@ def _post_init(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
     w: Any = shapeless(spec, values)
     if spec.transparent and len(values) == len(spec.names):
         w = wrap_transparent(spec, values[spec.inner], values)
-        w._sk_is_draft = True
+        w._sk_under_construction = True
     w.__post_init__()
     for name in spec.names:
         if name not in w.__dict__:
@@ -75,7 +75,7 @@ def _post_init(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
                 "Set it there, or give it a default."
             )
     for name in attributes_of(w):
-        if name != "_sk_is_draft":
+        if name != "_sk_under_construction":
             raise DefinitionError(
                 f"{spec.name}.__post_init__ set `{name}`, which is not a field, so a view, a cast "
                 "or a parameter would lack it.\nDeclare it with dataclasses.field(init=False), or "

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 
 from ..errors import ArgumentError
 from .wrapper import Wrapper
-from .wrapper_base import WrapperBase, field_values, tensor_fields, view_base, wrap_transparent
+from .wrapper_base import WrapperBase, field_values, tensor_fields, view_base
 
 
 def _require_tensor(t: object, caller: str) -> None:
@@ -48,8 +47,3 @@ def is_transparent(cls: type) -> bool:
     """Whether `cls` is a wrapper class with no `materialize`."""
     spec = getattr(cls, "_sk_spec", None)
     return spec is not None and spec.transparent
-
-
-def rewrap(cls: type, inner: torch.Tensor, statics: Mapping[str, Any]) -> torch.Tensor:
-    """A transparent wrapper with no checks and no gradient, for use inside dispatch."""
-    return wrap_transparent(cls._sk_spec, inner, statics)  # type: ignore[attr-defined]

@@ -98,7 +98,7 @@ def _public(user: Callable[..., Any]) -> Callable[..., Any]:
         # A subclass's `materialize` is asking its parent's, through `super()`.
         if type(self).materialize is not materialize:  # type: ignore[attr-defined]
             return user(self)
-        return decode(self) if self._sk_is_draft else autograd.decoded(self)
+        return decode(self) if self._sk_under_construction else autograd.decoded(self)
 
     materialize._sk_public = True  # type: ignore[attr-defined]
     return materialize

@@ -31,7 +31,7 @@ from .wrapper_base import (
 Tensor = torch.Tensor
 
 
-def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+def unwrap_and_run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """Nearly every operator comes through here, so this makes no call that it can avoid."""
     name = spec.inner
     found: list[WrapperBase] = []

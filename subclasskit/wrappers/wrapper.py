@@ -84,7 +84,7 @@ class Wrapper(WrapperBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "__dict__":
             self._sk_before_dict_assignment(value)
-        elif name in self._sk_spec.tensor_names and not self._sk_is_draft:
+        elif name in self._sk_spec.tensor_names and not self._sk_under_construction:
             return replace_field(self, name, value)
         super().__setattr__(name, value)
         if name == "requires_grad":

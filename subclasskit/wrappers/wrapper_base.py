@@ -42,9 +42,9 @@ class WrapperBase(Tensor, WrapperTensor):
     _sk_spec: ClassVar[WrapperSpec]
     _sk_fields: ClassVar[tuple[Field, ...]]
     _sk_on_functions: ClassVar[Callable[..., Any]]
-    # A draft is what the user's methods run on while the wrapper's shape is not known.
-    _sk_is_draft: bool = False
-    # On a lazy view, the form of the whole value that its fields encode.
+    # True on the instance that `__post_init__` and shape inference run the user's code on.
+    _sk_under_construction: bool = False
+    # On a lazy view, the metadata of its base, which is the value that the fields encode.
     _sk_base: TensorMeta | None = None
 
     def _sk_inner_tensors(self) -> dict[str, Tensor]:
@@ -124,7 +124,7 @@ def wrap_like(t: Tensor, layers: list[WrapperBase]) -> Tensor:
 
 
 def is_traced(t: Tensor) -> bool:
-    """Whether `t` is a compiler's stand-in."""
+    """Whether `t` is made of fake tensors, as it is while the compiler traces."""
     while isinstance(t, WrapperBase):
         t = next(iter(tensor_fields(t).values()))
     return _compat.is_fake(t)
@@ -205,11 +205,16 @@ def has_foreign_torch_function(cls: Any) -> bool:
 
 
 def with_fields(w: WrapperBase, changes: Mapping[str, Any]) -> WrapperBase:
-    """Another wrapper like `w`, of its bare class, with some fields replaced by equivalent ones."""
+    """A wrapper like `w`, without annotations, with some fields replaced by equivalent ones."""
     spec, values = w._sk_spec, {**field_values(w), **changes}
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
     return make_wrapper(spec, meta_of(w), values, w._sk_base)
+
+
+def with_meta(w: WrapperBase, **changes: Any) -> WrapperBase:
+    """The fields of an encoded wrapper, which is no lazy view, under other metadata."""
+    return make_wrapper(w._sk_spec, meta_of(w)._replace(**changes), field_values(w))
 
 
 def view_base(w: WrapperBase) -> WrapperBase:

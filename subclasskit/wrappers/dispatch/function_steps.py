@@ -25,7 +25,7 @@ from ..wrapper_base import (
     unwrap_transparent,
 )
 from .dense_gradient import unrecorded_write
-from .overload_matching import SHORTCUTS, match
+from .overload_matching import find_shortcut, match
 from .rule_call import call_rule, try_rules
 from .rule_table import LINEAR, RULES, has_rule
 
@@ -35,7 +35,7 @@ _T = torch.ops.aten.t.default
 
 def cached_rule(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     """Calls the rule that the types alone select. Inference runs this, so it avoids every call."""
-    short = None if kwargs else SHORTCUTS[function, *map(type, args)]
+    short = None if kwargs else find_shortcut(function, *map(type, args))
     if not short or args[short.position]._sk_base is not None or not _compat.is_plain_eager(args):
         return NotImplemented
     # As inside dispatch, the rule's own operators skip autograd's bookkeeping.
@@ -45,8 +45,8 @@ def cached_rule(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     return redispatch(function, types, args, kwargs) if out is NotImplemented else out
 
 
-def rule(function: Any, types: Any, given: Args, named: Kwargs) -> Any:
-    """Tries the rules for a Python function, a composite operator or a differentiable rule's."""
+def function_rule(function: Any, types: Any, given: Args, named: Kwargs) -> Any:
+    """Tries the rules of a Python function or a composite operator, and differentiable ones."""
     call = match(function, given, named)
     if call is None:
         return NotImplemented

@@ -20,7 +20,10 @@ from .rule_table import any_layer_has_rule
 Tensor = torch.Tensor
 Run = Callable[[WrapperSpec, OpSchema, Args, Kwargs], Any]
 
-METADATA_OPS = ("aten::is_same_size", "aten::_has_compatible_shallow_copy_type", "aten::set_")
+
+def is_metadata(spec: WrapperSpec, schema: OpSchema) -> bool:
+    names = ("aten::is_same_size", "aten::_has_compatible_shallow_copy_type", "aten::set_")
+    return schema.qualified_name in names
 
 
 def metadata(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -50,7 +53,7 @@ def decompose(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -
     return schema.decompose(*args, **kwargs)  # type: ignore[misc]
 
 
-def as_outermost(run: Run) -> Run:
+def outermost(run: Run) -> Run:
     """`run`, made to see its class on the outside of each operand where transparent ones meet."""
 
     def step(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:

@@ -42,42 +42,31 @@ _OPERATORS = {
 _ANY_TENSOR = torch.empty(0, device="meta")
 _SPELLINGS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
 
-# Operators whose rules must be tried above autograd.
-_EARLY: set[int] = set()
-# For each function seen: the overloads that it may stand for, and whether its operands are swapped.
-_CANDIDATES: dict[Any, tuple[tuple[OpSchema, ...], bool]] = {}
+# The ids of the operators whose rules must be tried above autograd.
+_ABOVE_AUTOGRAD: set[int] = set()
 
 
 def try_above_autograd(op: object) -> None:
-    _EARLY.add(id(op))
+    _ABOVE_AUTOGRAD.add(id(op))
 
 
 def clear_caches() -> None:
     """Drops all that was worked out from the rules."""
-    _CANDIDATES.clear()
+    _candidates.cache_clear()
+    find_shortcut.cache_clear()
     clear_routes()
-    SHORTCUTS.clear()
 
 
-class _Shortcuts(dict[tuple[Any, ...], Shortcut | None]):
-    """For a function and the types of its arguments: their only rule, if the types decide that."""
-
-    def __missing__(self, key: tuple[Any, ...]) -> Shortcut | None:
-        found = self[key] = _find_shortcut(*key)
-        return found
-
-
-SHORTCUTS = _Shortcuts()
-
-
-def _find_shortcut(function: Any, *types: type) -> Shortcut | None:
+@functools.cache
+def find_shortcut(function: Any, *types: type) -> Shortcut | None:
+    """The only rule for a call with arguments of these types, if the types decide that."""
     ours = [(i, cls._sk_spec) for i, cls in enumerate(types) if issubclass(cls, WrapperBase)]
     if len(ours) != 1 or not all(issubclass(cls, torch.Tensor | None) for cls in types):
         return None
     ((position, spec),) = ours
     args = [None if cls is type(None) else _ANY_TENSOR for cls in types]
     schema, bound, named = match(function, args, {}) or (None, (), {})
-    if schema is None or spec.transparent or _CANDIDATES[function][1]:
+    if schema is None or spec.transparent or _candidates(function)[1]:
         return None
     if not schema.decompose or schema.is_view or schema.written:
         return None
@@ -96,7 +85,7 @@ def _find_shortcut(function: Any, *types: type) -> Shortcut | None:
 
 
 @functools.cache
-def is_replaced_early(function: Any) -> bool:
+def is_composite(function: Any) -> bool:
     """Whether a function computes something, and reaches dispatch only as other operators."""
     if inspect.isfunction(function):
         return function.__module__ == "torch.nn.functional"
@@ -113,18 +102,15 @@ def packet_of_operator(function: object) -> Any:
     return function
 
 
+@functools.cache
 def _candidates(function: Any) -> tuple[tuple[OpSchema, ...], bool]:
-    entry = _CANDIDATES.get(function)
-    if entry is None:
-        # A Python function that names its operator calls that operator itself.
-        direct = (
-            None if inspect.isfunction(function) and hasattr(function, "operator") else function
-        )
-        found = overloads(packet_of_operator(direct)) or ()
-        swapped = _OPERATORS.get(getattr(function, "__name__", ""), ("", False))[1]
-        schemas = tuple(schema_of(op) for op in found if id(op) in _EARLY)
-        entry = _CANDIDATES[function] = schemas, swapped
-    return entry
+    """The overloads with rules that `function` may stand for, and whether it swaps its operands."""
+    # A Python function that names its operator calls that operator itself.
+    if inspect.isfunction(function) and hasattr(function, "operator"):
+        return (), False
+    found = overloads(packet_of_operator(function)) or ()
+    swapped = _OPERATORS.get(getattr(function, "__name__", ""), ("", False))[1]
+    return tuple(schema_of(op) for op in found if id(op) in _ABOVE_AUTOGRAD), swapped
 
 
 def may_have_rule(function: Any) -> bool:

@@ -52,25 +52,26 @@ def rule_decorator(
             raise DefinitionError(f"A rule of {owner} is {fn!r}.\nDecorate a function.")
         _refuse_handler(fn, owner)
         pairs: list[tuple[Any, Rule]] = []
-        early: list[Any] = []
+        above_autograd: list[Any] = []
         for target in targets:
             found = operator_rules(target, fn, classes, differentiable=differentiable)
             if found is None:
-                found = [
-                    (target, Rule(_fitted(fn, target), classes, differentiable=differentiable))
-                ]
-                early.append(target)
+                fitted = _taking_all_arguments(fn, target)
+                found = [(target, Rule(fitted, classes, differentiable=differentiable))]
+                above_autograd.append(target)
             else:
-                early += [op for op, _ in found if differentiable or schema_of(op).decompose]
+                above_autograd += [
+                    op for op, _ in found if differentiable or schema_of(op).decompose
+                ]
             pairs += found
         RULES.add(pairs)
-        for op in early:
+        for op in above_autograd:
             overload_matching.try_above_autograd(op)
         overload_matching.clear_caches()
         for spec in SPECS:
             if any(issubclass(cls, WrapperBase) and issubclass(spec.cls, cls) for cls in classes):
                 spec.has_rules = True
-                if early:
+                if above_autograd:
                     enable_torch_function(spec)
         return fn
 
@@ -100,7 +101,7 @@ def _require_overridable(target: Any, owner: str) -> None:
         )
 
 
-def _fitted(fn: Callable[..., Any], function: Any) -> Callable[..., Any]:
+def _taking_all_arguments(fn: Callable[..., Any], function: Any) -> Callable[..., Any]:
     """`fn`, made to take every argument of the Python function that it is a rule for."""
     ours, theirs = inspect.signature(fn).parameters, inspect.signature(function).parameters
     open_ended = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)

@@ -6,7 +6,6 @@ to a class and an operator are found once, and kept in the class's `routes`.
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,34 +17,49 @@ from ..._core.pytree import tensors_in
 from ..._core.rules import name_of
 from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
-from .. import transparent
 from ..encoded import fallback, structural_ops
 from ..spec import WrapperSpec, clear_routes
+from ..transparent import order_of, outer_classes, unwrap_and_run
 from ..wrapper_base import WrapperBase, inner_of, is_traced, is_wrapper, tensor_fields
-from . import function_steps, operator_steps, rule_call
-from .operator_steps import METADATA_OPS, as_outermost
-from .overload_matching import is_replaced_early, may_have_rule
-from .rule_table import LINEAR, PRODUCTS, RULES, has_rule_for_operator
+from .function_steps import cached_rule, function_rule, inner_subclass, redispatch
+from .operator_steps import (
+    Run,
+    decompose,
+    foreach_in_place,
+    is_metadata,
+    metadata,
+    outermost,
+    split_foreach,
+)
+from .overload_matching import is_composite, may_have_rule
+from .rule_call import dispatch_hook, linear_rule, operator_rule
+from .rule_table import LINEAR, PRODUCTS, RULES, has_rule, has_rule_for_operator
 
-
-class Stage(enum.Enum):
-    # In `__torch_function__`. A step runs as `run(function, types, args, kwargs)`.
-    FUNCTION = enum.auto()
-    # The rest are in `__torch_dispatch__`, and run as `run(spec, schema, args, kwargs)`.
-    # These are for the class that torch called.
-    EARLY = enum.auto()
-    # These give what the general steps would, and are skipped if two wrapper classes meet.
-    FAST = enum.auto()
-    # These are for the class that `_run_general_steps` chooses among the operands.
-    GENERAL = enum.auto()
+# This stage is `__torch_function__`, where a step runs as `run(function, types, args, kwargs)`.
+ABOVE = "above autograd"
+# The rest are `__torch_dispatch__`, where a step runs as `run(spec, schema, args, kwargs)`. Early
+# steps are asked of the class that torch called. So are fast ones, which give what the general
+# steps would, and are skipped where two wrapper classes meet.
+EARLY, FAST = "early", "fast"
+# These are asked of the class that `_run_general_steps` chooses among the operands.
+GENERAL = "general"
 
 
 class Step(NamedTuple):
     name: str
-    stage: Stage
+    stage: str
     # It is asked with a class's spec and the operator's schema, or else the function.
     applies: Callable[[WrapperSpec, Any], object]
     run: Callable[..., Any]
+
+
+class Route(NamedTuple):
+    """The `run` of each step that applies to one class and one operator."""
+
+    schema: OpSchema
+    early_and_fast: tuple[Run, ...]
+    early: tuple[Run, ...]
+    general: tuple[Run, ...]
 
 
 def _is_customized(spec: WrapperSpec, schema: OpSchema) -> bool:
@@ -63,41 +77,37 @@ def _is_plain_update(spec: WrapperSpec, schema: OpSchema) -> bool:
     return plain and schema.is_foreach and not schema.returned
 
 
-def _may_find_rule(spec: WrapperSpec, schema: OpSchema, key: object) -> object:
+def _may_find_rule(spec: WrapperSpec, schema: OpSchema) -> object:
     # Encoded classes are not unwrapped one by one, so the rules of all of them compete at once.
-    return RULES.rules(key) and (not spec.transparent or has_rule_for_operator(spec, schema.op))
+    return has_rule(spec, schema.op) if spec.transparent else RULES.rules(schema.op)
 
 
-FUNCTION, EARLY, FAST, GENERAL = Stage
+def _may_be_linear(spec: WrapperSpec, schema: OpSchema) -> object:
+    return id(schema.op) in PRODUCTS and _may_find_rule(spec, schema_of(LINEAR))
+
+
+def _has_hook(spec: WrapperSpec, schema: OpSchema) -> bool:
+    return spec.transparent and spec.defines("dispatch")
+
+
 # fmt: off
 STEPS: tuple[Step, ...] = (
-    Step("cached rule", FUNCTION,
-         lambda spec, f: not spec.transparent and may_have_rule(f), function_steps.cached_rule),
-    Step("function rule", FUNCTION, lambda _, f: may_have_rule(f), function_steps.rule),
-    Step("inner subclass", FUNCTION,
-         lambda _, f: is_replaced_early(f), function_steps.inner_subclass),
-    Step("redispatch", FUNCTION, lambda *_: True, function_steps.redispatch),
-
-    Step("metadata", EARLY,
-         lambda _, schema: schema.qualified_name in METADATA_OPS, operator_steps.metadata),
-    Step("optimizer update", FAST, _is_plain_update, operator_steps.foreach_in_place),
-    Step("unwrap only", FAST, _only_unwraps, transparent.run),
-
-    Step("split foreach", GENERAL,
-         lambda _, schema: schema.is_foreach, operator_steps.split_foreach),
-    Step("rule", GENERAL,
-         lambda spec, schema: _may_find_rule(spec, schema, schema.op),
-         as_outermost(rule_call.operator_rule)),
-    Step("linear rule", GENERAL,
-         lambda spec, schema: id(schema.op) in PRODUCTS and _may_find_rule(spec, schema, LINEAR),
-         as_outermost(rule_call.linear_rule)),
-    Step("structural", GENERAL, lambda spec, _: not spec.transparent, structural_ops.run),
-    Step("decomposition", GENERAL, lambda _, schema: schema.decompose, operator_steps.decompose),
-    Step("dispatch hook", GENERAL,
-         lambda spec, _: spec.transparent and spec.defines("dispatch"),
-         as_outermost(rule_call.dispatch_hook)),
-    Step("unwrap", GENERAL, lambda spec, _: spec.transparent, as_outermost(transparent.run)),
-    Step("dense fallback", GENERAL, lambda spec, _: not spec.transparent, fallback.run),
+    # Name                 Stage    For the class `c` and the operator or function `op`
+    Step("cached rule",    ABOVE,   lambda c, op: may_have_rule(op),     cached_rule),
+    Step("function rule",  ABOVE,   lambda c, op: may_have_rule(op),     function_rule),
+    Step("inner subclass", ABOVE,   lambda c, op: is_composite(op),      inner_subclass),
+    Step("redispatch",     ABOVE,   lambda c, op: True,                  redispatch),
+    Step("metadata",       EARLY,   is_metadata,                         metadata),
+    Step("fast foreach",   FAST,    _is_plain_update,                    foreach_in_place),
+    Step("fast unwrap",    FAST,    _only_unwraps,                       unwrap_and_run),
+    Step("split foreach",  GENERAL, lambda c, op: op.is_foreach,         split_foreach),
+    Step("rule",           GENERAL, _may_find_rule,                      outermost(operator_rule)),
+    Step("linear rule",    GENERAL, _may_be_linear,                      outermost(linear_rule)),
+    Step("structural",     GENERAL, lambda c, op: not c.transparent,     structural_ops.run),
+    Step("decomposition",  GENERAL, lambda c, op: op.decompose,          decompose),
+    Step("dispatch hook",  GENERAL, _has_hook,                           outermost(dispatch_hook)),
+    Step("unwrap",         GENERAL, lambda c, op: c.transparent,         outermost(unwrap_and_run)),
+    Step("dense fallback", GENERAL, lambda c, op: not c.transparent,     fallback.run),
 )
 # fmt: on
 
@@ -110,12 +120,11 @@ def register_steps(*steps: Step, before: str) -> None:
     clear_routes()
 
 
-def _filtered(spec: WrapperSpec, target: object, *stages: Stage) -> tuple[Any, ...]:
+def _filtered(spec: WrapperSpec, target: object, *stages: str) -> tuple[Any, ...]:
     return tuple(step.run for step in STEPS if step.stage in stages and step.applies(spec, target))
 
 
-def _new_route(spec: WrapperSpec, op: Any) -> Any:
-    """The schema, the first steps for this class alone and among others, and the general steps."""
+def _new_route(spec: WrapperSpec, op: Any) -> Route:
     if not isinstance(op, _compat.OpOverload):
         raise DispatchError(
             f"{spec.name} cannot be an operand of the higher-order operator {op}.\n"
@@ -123,7 +132,7 @@ def _new_route(spec: WrapperSpec, op: Any) -> Any:
         )
     schema = schema_of(op)
     stages = (EARLY, FAST), (EARLY,), (GENERAL,)
-    route = spec.routes[id(op)] = schema, *(_filtered(spec, schema, *each) for each in stages)
+    route = spec.routes[id(op)] = Route(schema, *(_filtered(spec, schema, *s) for s in stages))
     return route
 
 
@@ -137,7 +146,7 @@ def torch_function(
     spec = cls._sk_spec
     steps = spec.function_routes.get(function)
     if steps is None:
-        steps = spec.function_routes[function] = _filtered(spec, function, FUNCTION)
+        steps = spec.function_routes[function] = _filtered(spec, function, ABOVE)
     try:
         for run in steps:
             if (out := run(function, types, args, kwargs or {})) is not NotImplemented:
@@ -155,11 +164,11 @@ def torch_dispatch(
     if pending.entry:
         raise_swallowed()
     spec, kwargs = cls._sk_spec, kwargs or {}
-    schema, steps, among_others, _ = spec.routes.get(id(op)) or _new_route(spec, op)
+    schema, steps, early, _ = spec.routes.get(id(op)) or _new_route(spec, op)
     if len(types) > 1:
         for other in types:
             if getattr(other, "_sk_spec", spec) is not spec:
-                steps = among_others
+                steps = early
     try:
         for run in steps:
             if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
@@ -173,15 +182,13 @@ def torch_dispatch(
 def _run_general_steps(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     # Transparent classes are unwrapped first, one at a time. Those with a rule for this operator
     # are unwrapped last, so that the rule sees every operand of its class.
-    if outer := transparent.outer_classes(tensors_in(args, kwargs)):
-        spec = min(
-            outer, key=lambda each: (_is_customized(each, schema), transparent.order_of(each))
-        )
+    if outer := outer_classes(tensors_in(args, kwargs)):
+        spec = min(outer, key=lambda each: (_is_customized(each, schema), order_of(each)))
     if schema.written and not schema.changes_metadata:
         _increment_field_versions(schema.targets(args, kwargs))
     # Rules and `materialize` may conjugate, which does nothing while these keys are off.
     with _compat.enable_conj_neg_keys():
-        for run in (spec.routes.get(id(schema.op)) or _new_route(spec, schema.op))[-1]:
+        for run in (spec.routes.get(id(schema.op)) or _new_route(spec, schema.op)).general:
             if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
                 return out
     return NotImplemented
@@ -191,8 +198,6 @@ def _increment_field_versions(targets: list[torch.Tensor]) -> None:
     """Autograd counts a write to a wrapper, but a differentiable rule saved the fields."""
     for w in filter(is_wrapper, targets):
         # A transparent wrapper shares its tensor's counter, unless that is another library's.
-        shared = w._sk_spec.transparent and (
-            type(inner_of(w)) is torch.Tensor or is_wrapper(inner_of(w))
-        )
-        if not shared and not is_traced(w):
+        inner = inner_of(w) if w._sk_spec.transparent else None
+        if type(inner) is not torch.Tensor and not is_wrapper(inner) and not is_traced(w):
             torch.autograd.graph.increment_version(list(tensor_fields(w).values()))

@@ -17,7 +17,7 @@ from ...errors import DispatchError
 from .. import autograd
 from ..encoded.fallback_tracking import report_fallback
 from ..encoded.meta_inference import meta_tensor
-from ..encoded.structural_ops import UNDECLARED_VIEWS, with_strides
+from ..encoded.structural_ops import UNDECLARED_VIEWS
 from ..encoded.views import is_transposed, transposed, value_of
 from ..spec import WrapperSpec
 from ..wrapper_base import (
@@ -30,9 +30,10 @@ from ..wrapper_base import (
     tensor_fields,
     view_base,
     with_fields,
+    with_meta,
 )
 from .dense_gradient import FunctionCall, with_dense_gradient
-from .overload_matching import is_replaced_early
+from .overload_matching import is_composite
 from .rule_table import LINEAR, PRODUCTS, RULES, has_rule
 
 Tensor = torch.Tensor
@@ -74,7 +75,7 @@ def try_rules(
         if lazy and schema is not None:
             report_fallback(schema, lazy[0])
         # Outside `torch.nn.functional`, a Python function such as `split` may return views.
-        if schema is None and type(out) is not Tensor and is_replaced_early(key):
+        if schema is None and type(out) is not Tensor and is_composite(key):
             return _unshared(out, tensors_in(*call), may_be_operand=True)
         return out
     return NotImplemented
@@ -181,7 +182,7 @@ def _as_views(schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
         if not isinstance(t, WrapperBase):
             return t
         if is_encoded(t) and not is_lazy_view(t) and t.shape == meta.shape:
-            return as_view_of(with_strides(t, torch.empty_like(meta).stride()), base)
+            return as_view_of(with_meta(t, stride=torch.empty_like(meta).stride()), base)
         return as_view_of(with_fields(t, {}), base)
 
     return map_tensors(as_view, out)

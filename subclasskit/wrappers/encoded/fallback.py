@@ -12,10 +12,17 @@ from ..._core.protocols import WrapperTensor
 from ..._core.pytree import leaf_tensors, map_tensors, tensors_in
 from ...errors import DispatchError
 from ..spec import WrapperSpec
-from ..wrapper_base import WrapperBase, is_encoded, meta_of, set_data_from, tensor_fields, view_base
+from ..wrapper_base import (
+    WrapperBase,
+    is_encoded,
+    meta_of,
+    set_data_from,
+    tensor_fields,
+    view_base,
+    with_meta,
+)
 from .fallback_tracking import report_fallback
 from .mutation import encoded_like, require_fit, require_writable, store
-from .structural_ops import with_strides
 from .views import strided_copy, strided_view, value_of
 
 Tensor = torch.Tensor
@@ -124,6 +131,6 @@ def _write(
         if dense.shape == base.shape:
             store(base, new)
         else:
-            set_data_from(base, with_strides(new, dense.stride()))
+            set_data_from(base, with_meta(new, stride=dense.stride()))
     originals = {id(replacements[id(w)]): w for w in targets}
     return map_tensors(lambda t: originals.get(id(t), t), result)

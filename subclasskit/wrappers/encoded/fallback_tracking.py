@@ -13,18 +13,19 @@ from ..._core.op_schema import OpSchema
 from ...errors import DispatchError
 from ..wrapper_base import WrapperBase
 
-# Each watcher is a Counter, or None for `strict`.
+# The active trackers are in torch's thread-local state, which backward's threads inherit.
+# Each is a Counter, or None for `strict`.
 _KEY = "subclasskit.fallbacks"
 
 
-def _watchers() -> tuple[Counter[Any] | None, ...]:
+def _trackers() -> tuple[Counter[Any] | None, ...]:
     return _compat.get_obj_in_tls(_KEY, ())
 
 
 @contextlib.contextmanager
-def _watched_by(*watchers: Counter[Any] | None) -> Iterator[None]:
-    before = _watchers()
-    _compat.stash_obj_in_tls(_KEY, watchers)
+def _tracked_by(*trackers: Counter[Any] | None) -> Iterator[None]:
+    before = _trackers()
+    _compat.stash_obj_in_tls(_KEY, trackers)
     try:
         yield
     finally:
@@ -32,13 +33,13 @@ def _watched_by(*watchers: Counter[Any] | None) -> Iterator[None]:
 
 
 def untracked() -> contextlib.AbstractContextManager[None]:
-    return _watched_by()
+    return _tracked_by()
 
 
 @contextlib.contextmanager
 def strict() -> Iterator[None]:
     """Inside the block, an operator that would run on a wrapper's dense value raises instead."""
-    with _watched_by(*_watchers(), None):
+    with _tracked_by(*_trackers(), None):
         yield
 
 
@@ -46,15 +47,15 @@ def strict() -> Iterator[None]:
 def fallbacks() -> Iterator[Counter[Any]]:
     """Counts, by operator overload, the calls in the block that ran on a wrapper's dense value."""
     seen: Counter[Any] = Counter()
-    with _watched_by(*_watchers(), seen):
+    with _tracked_by(*_trackers(), seen):
         yield seen
 
 
 def report_fallback(schema: OpSchema, w: WrapperBase) -> None:
-    """Tells the watchers that `plan`'s operator is about to use the dense value of `w`."""
-    watchers = _watchers()
-    counters = [seen for seen in watchers if seen is not None]
-    if len(counters) < len(watchers):
+    """Counts, or under `strict` refuses, an operator that is about to use the value of `w`."""
+    trackers = _trackers()
+    counters = [seen for seen in trackers if seen is not None]
+    if len(counters) < len(trackers):
         raise DispatchError(_missing_rule(schema, w))
     for seen in counters:
         seen[schema.op] += 1

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -53,7 +53,7 @@ def _shapeless_class(cls: type[WrapperBase]) -> type[WrapperBase]:
         "__torch_function__": _compat.disabled_torch_function_impl,
         "__torch_dispatch__": classmethod(_not_yet("value")),
         "__module__": cls.__module__,
-        "_sk_is_draft": True,
+        "_sk_under_construction": True,
     }
     return types.new_class(cls.__name__, (cls,), exec_body=lambda names: names.update(body))
 
@@ -75,7 +75,7 @@ def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
 
 
 def decode(w: WrapperBase) -> Tensor:
-    """What the user's `materialize` returns for a whole wrapper."""
+    """What the user's `materialize` returns for a wrapper that is no lazy view."""
     # Autocast would make the dtype of the value depend on where it is asked for.
     with _compat.DisableAutocast():
         dense = w._sk_spec.materialize(w)
@@ -89,7 +89,7 @@ def decode(w: WrapperBase) -> Tensor:
 
 
 def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
-    """The form of the dense value: found on meta tensors if `materialize` runs there."""
+    """The metadata of the dense value, found on meta tensors if `materialize` runs there."""
     w = shapeless(spec, values)
     if any(map(_compat.is_fake, tensor_fields(w).values())):
         with untracked():
@@ -99,9 +99,10 @@ def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
     if meta is None:
         # The user's modes must not take this for work, or wrap what it makes.
         with _compat.disable_current_modes(), torch.no_grad(), untracked():
-            # Whatever goes wrong here goes wrong again below if it is not meta's fault.
+            # Whatever goes wrong here goes wrong again below if it is not the meta device's fault.
             with contextlib.suppress(Exception):
-                meta = _dense_meta(decode(shapeless(spec, _fields_on_meta(w))))
+                moved = {name: map_leaves(_on_meta, t) for name, t in tensor_fields(w).items()}
+                meta = _dense_meta(decode(shapeless(spec, {**values, **moved})))
             if meta is None:
                 return _by_decoding(w)
         if key is not None:
@@ -121,7 +122,7 @@ def _by_decoding(w: WrapperBase) -> TensorMeta:
 
 
 def _dense_meta(dense: Tensor) -> TensorMeta:
-    """A whole wrapper has no gaps, overlaps or offset, whatever `materialize` returned."""
+    """Only a lazy view has gaps, overlaps or an offset, whatever `materialize` returned."""
     stride = dense.stride()
     if not dense.is_contiguous():
         stride = torch.empty_like(meta_tensor(meta_of(dense))).stride()
@@ -133,23 +134,27 @@ def meta_tensor(meta: TensorMeta) -> Tensor:
     return torch.empty_strided(meta.shape, meta.stride, dtype=meta.dtype, device=_META)
 
 
-def _fields_on_meta(w: WrapperBase) -> dict[str, Any]:
-    return field_values(w) | {name: _on_meta(inner) for name, inner in tensor_fields(w).items()}
+def _on_meta(t: Tensor) -> Tensor:
+    return meta_tensor(meta_of(t)) if can_wrap(t) else t.to(_META)
 
 
-def _on_meta(t: Tensor) -> Any:
+def map_leaves(fn: Callable[[Tensor], Tensor], t: Tensor, *, resized: bool = False) -> Any:
+    """`t` over `fn(leaf)` for each tensor under its wrappers. Unless `resized`, shapes are kept."""
     if not isinstance(t, WrapperBase):
-        return meta_tensor(meta_of(t)) if can_wrap(t) else t.to(_META)
-    spec = t._sk_spec
-    values = _fields_on_meta(t)
+        return fn(t)
+    spec, values = t._sk_spec, field_values(t)
+    values |= {name: map_leaves(fn, old, resized=resized) for name, old in tensor_fields(t).items()}
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
-    base = t._sk_base and t._sk_base._replace(device=_META)
-    return make_wrapper(spec, meta_of(t)._replace(device=_META), values, base)
+    if resized:
+        return make_wrapper(spec, infer(spec, values)._replace(dtype=t.dtype), values)
+    device = device_of(spec, values)
+    base = t._sk_base and t._sk_base._replace(device=device)
+    return make_wrapper(spec, meta_of(t)._replace(device=device), values, base)
 
 
 def _key(value: Any) -> Any:
-    """All that the form can depend on, or None if that may change without notice."""
+    """All that the metadata can depend on, or None if that may change without notice."""
     if isinstance(value, WrapperBase):
         parts = [_key(field) for field in field_values(value).values()]
         own = (value._sk_spec, meta_of(value), value._sk_base)

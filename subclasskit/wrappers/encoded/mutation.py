@@ -15,15 +15,13 @@ from ...errors import DispatchError
 from ..wrapper_base import (
     WrapperBase,
     can_wrap,
-    field_values,
     inner_of,
     is_empty,
-    make_wrapper,
-    meta_of,
     set_data_from,
     static_fields,
     tensor_fields,
     view_base,
+    with_meta,
     wrap_transparent,
 )
 from .views import fully_dense
@@ -63,7 +61,7 @@ def require_writable(w: WrapperBase, writer: object) -> None:
 
 
 def encoded_like(w: WrapperBase, dense: Tensor) -> WrapperBase:
-    """`dense` in the encoding of the whole wrapper `w`, with the metadata of `dense`."""
+    """`dense` in the encoding of `w`, which is no lazy view, with the metadata of `dense`."""
     spec = w._sk_spec
     if is_empty(dense) and (dense.shape, dense.dtype) == (w.shape, w.dtype):
         return w
@@ -72,14 +70,14 @@ def encoded_like(w: WrapperBase, dense: Tensor) -> WrapperBase:
     if not isinstance(new, WrapperBase) or new._sk_spec is not spec or new._sk_base is not None:
         raise DispatchError(
             f"Writing to {spec.name} encoded the new value as a {type(new).__name__}.\n"
-            f"Make its encode return cls(...), a whole {spec.name}."
+            f"Make its encode return cls(...), a {spec.name} that is not a view."
         )
     if new.shape != dense.shape:
         raise DispatchError(
             f"{spec.name} encoded a value of shape {tuple(dense.shape)} as one of shape "
             f"{tuple(new.shape)}.\nMake its encode and materialize agree."
         )
-    return make_wrapper(spec, meta_of(new)._replace(dtype=dense.dtype), field_values(new))
+    return with_meta(new, dtype=dense.dtype)
 
 
 def mismatched_field(w: WrapperBase, new: WrapperBase) -> str | None:

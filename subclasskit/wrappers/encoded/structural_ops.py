@@ -26,6 +26,8 @@ from ..wrapper_base import (
     meta_of,
     set_data_from,
     tensor_fields,
+    with_fields,
+    with_meta,
 )
 from .meta_inference import meta_tensor
 from .mutation import assign, follows_casts, mismatched_field, store
@@ -95,18 +97,13 @@ def _empty_like(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     return _copied(w, kwargs, blank)
 
 
-def with_strides(w: WrapperBase, stride: tuple[int, ...]) -> WrapperBase:
-    """The same whole wrapper, saying that its value lies in another order."""
-    return make_wrapper(w._sk_spec, meta_of(w)._replace(stride=tuple(stride)), field_values(w))
-
-
 def _new_empty_strided(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """Autograd stores a gradient by copying it into one of these, so an encoded one needs it."""
     w, size, stride = args
     if not w._sk_spec.defines("encode_grad") or w._sk_base is not None or tuple(size) != w.shape:
         return NotImplemented
     copy = _to_copy(schema, args, kwargs) if _compat.in_backward() else NotImplemented
-    return copy if copy is NotImplemented else with_strides(copy, stride)
+    return copy if copy is NotImplemented else with_meta(copy, stride=tuple(stride))
 
 
 def _copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -155,10 +152,7 @@ def _each_field(schema: OpSchema, args: Args, kwargs: Kwargs) -> dict[str, Any]:
 
 
 def _pin_memory(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    w = args[0]
-    return make_wrapper(
-        w._sk_spec, meta_of(w), field_values(w) | _each_field(schema, args, kwargs), w._sk_base
-    )
+    return with_fields(args[0], _each_field(schema, args, kwargs))
 
 
 def _is_pinned(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:

@@ -66,14 +66,14 @@ def fully_dense(t: Tensor) -> Tensor:
 
 
 def strided_copy(dense: Tensor, meta: TensorMeta) -> Tensor:
-    """A copy of `dense` in memory of its own, with the strides of `form`."""
+    """A copy of `dense` in memory of its own, with the strides of `meta`."""
     while is_encoded(dense):
         dense = value_of(dense)
     return dense.new_empty_strided(meta.shape, meta.stride).copy_(dense)
 
 
 def strided_view(dense: Tensor, meta: TensorMeta) -> Tensor:
-    """The view with this form of a tensor that has no gaps or overlaps."""
+    """The view, with this metadata, of a tensor that has no gaps or overlaps."""
     if dense.dtype != meta.dtype:
         count = dense.numel() * dense.dtype.itemsize // meta.dtype.itemsize
         usable = count * meta.dtype.itemsize // dense.dtype.itemsize
@@ -101,11 +101,10 @@ def meta_view(w: WrapperBase) -> Tensor:
 
 
 def view_with(w: WrapperBase, meta: TensorMeta) -> WrapperBase:
-    """The view of `w`'s base with this form, which is a whole wrapper if it is all of the base."""
+    """The view of `w`'s base with this metadata. It is lazy unless it is all of the base."""
     base = w._sk_base or meta_of(w)
-    if not _is_all_of(meta, base):
-        return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w), base), w)
-    return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w)), w)
+    lazy_base = None if _is_all_of(meta, base) else base
+    return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w), lazy_base), w)
 
 
 def _is_all_of(meta: TensorMeta, base: TensorMeta) -> bool:

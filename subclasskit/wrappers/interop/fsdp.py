@@ -92,7 +92,7 @@ def pre_all_gather(self: WrapperBase) -> Callable[..., Any]:
     frame = callers.fsdp_caller()
     owner = frame and callers.fsdp_owner(frame)
     plan: GatherPlan | None = getattr(owner, "_sk_joint", None)
-    if plan is None or not is_encoded(core) or core._sk_spec is not plan.skeleton._sk_spec:
+    if plan is None or not is_encoded(core) or core._sk_spec is not plan.unsharded._sk_spec:
         return functools.partial(_send_values, core)
     return functools.partial(_send_fields, core, plan, distributed.fsdp_compute_dtype(owner))
 
@@ -141,7 +141,7 @@ def post_all_gather(
     *,
     out: Tensor | None = None,
 ) -> tuple[Tensor, Sequence[Tensor]] | None:
-    """The whole parameter, over the memory of `outputs`, which FSDP2 frees and fills again."""
+    """The unsharded parameter, over the memory of `outputs`, which FSDP2 frees and fills again."""
     core: Any = unwrap_transparent(self)
     layers = transparent_layers(self)
     if _has_hooks_of_its_own(core):
@@ -155,12 +155,12 @@ def post_all_gather(
         return None
     if metadata is None:
         return wrap_like(outputs[0], layers), ()
-    skeleton: Any = _cast(metadata.skeleton, param_dtype)
+    unsharded: Any = _cast(metadata.unsharded, param_dtype)
     joined = [
         flat[: leaf.numel()].view(leaf.shape)
-        for flat, leaf in zip(outputs, leaves(skeleton), strict=True)
+        for flat, leaf in zip(outputs, leaves(unsharded), strict=True)
     ]
-    return wrap_like(with_leaves(skeleton, joined), layers), ()
+    return wrap_like(with_leaves(unsharded, joined), layers), ()
 
 
 extend_wrapper(

@@ -1,4 +1,4 @@
-"""Cutting an encoded wrapper into one whole wrapper for each rank, or saying why that cannot be.
+"""Cutting an encoded wrapper into one wrapper for each rank, or saying why that cannot be.
 
 Every rank checks every shard, so that all of them refuse the same parameters.
 """
@@ -8,12 +8,13 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 
 from ..._compat.callers import ShardRequest
 from ...errors import DispatchError
+from ..encoded.meta_inference import map_leaves
 from ..encoded.mutation import (
     converted,
     default_reencode,
@@ -22,7 +23,14 @@ from ..encoded.mutation import (
     is_writable,
 )
 from ..encoded.views import fully_dense
-from ..wrapper_base import WrapperBase, field_values, make_wrapper, meta_of, tensor_fields
+from ..wrapper_base import (
+    WrapperBase,
+    field_values,
+    make_wrapper,
+    meta_of,
+    tensor_fields,
+    with_meta,
+)
 from .rank_agreement import deep_statics, ranks_agree
 from .resharding import Span, leaves, slicings, transplanted, with_leaves
 
@@ -36,64 +44,73 @@ _ROUNDING = 0.25
 
 
 class GatherPlan(NamedTuple):
-    """How the leaves of all the shards, laid end to end, make the whole wrapper."""
+    """How the leaves of all the shards, laid end to end, make the unsharded wrapper."""
 
-    # The whole wrapper, on the meta device.
-    skeleton: WrapperBase
+    # The unsharded wrapper, on the meta device.
+    unsharded: WrapperBase
     # For each leaf, its elements in a shard of full size, and in this rank's.
     padded: list[int]
     own: list[int]
-    # What the skeleton takes for granted about this rank's shard.
+    # What `unsharded` takes for granted about this rank's shard.
     statics: list[Any]
 
 
-def split(
-    w: WrapperBase, size: int, request: ShardRequest
-) -> tuple[WrapperBase, GatherPlan | None]:
-    """This rank's shard of the whole wrapper `w`, which is cut every `size` rows."""
+Shard = tuple[WrapperBase, GatherPlan | None]
+
+
+class _CannotSplit(Exception):
+    """Carries the reason up to `split`, which names the parameter and the way out."""
+
+
+def split(w: WrapperBase, size: int, request: ShardRequest) -> Shard:
+    """This rank's shard of `w`, which is cut every `size` rows."""
+    try:
+        shard, plan = _split(w, size, request)
+    except _CannotSplit as reason:
+        raise DispatchError(
+            f"fully_shard cannot split {request.name}, a {w._sk_spec.name} of shape "
+            f"{tuple(w.shape)}, over {request.world} ranks: {reason}.\n"
+            "Shard its fields by calling sk.expose first, make it dense with "
+            "sk.wrap(model, sk.materialize), or list it in `ignored_params`."
+        ) from reason.__cause__
+    return with_meta(shard, stride=torch.empty(shard.shape, device="meta").stride()), plan
+
+
+def _split(w: WrapperBase, size: int, request: ShardRequest) -> Shard:
     name, dim = w._sk_spec.name, request.dim
-    refuse = functools.partial(_refuse, w, request)
     if w._sk_spec.defines("encode_grad"):
-        refuse(f"{name} keeps its gradient encoded, and FSDP reduces dense rows")
+        raise _CannotSplit(f"{name} keeps its gradient encoded, and FSDP reduces dense rows")
     if request.trainable and not is_writable(w):
-        refuse(f"it requires grad, and {name} has no encode for an optimizer to write through")
+        raise _CannotSplit(
+            f"it requires grad, and {name} has no encode for an optimizer to write through"
+        )
     rows = w.shape[dim]
     spans = [Span(dim, start, min(size, rows - start)) for start in range(0, rows, size)]
-    joins = len(spans) == 1 or _try_on_random_values(w, size, request, refuse)
+    joins = len(spans) == 1 or _try_on_random_values(w, size, request)
 
     dense = None if w.is_meta else fully_dense(w)
     first, shard, shapes = None, None, []
     for rank, span in enumerate(spans):
-        piece, sliced = _piece(w, span, dense, request.trainable, refuse)
+        piece, sliced = _shard_at(w, span, dense, request.trainable)
         joins = joins and sliced
         shapes.append([leaf.shape for leaf in leaves(piece)])
         first = piece if first is None else first
         shard = piece if rank == request.rank else shard
     if len(spans) < request.world:
-        empty = _empty(first, dim, refuse)
+        empty = _empty(first, dim)
         shard = empty if shard is None else shard
     if shard is None:
-        refuse("it has no elements")
+        raise _CannotSplit("it has no elements")
 
     joins = joins and dim == 0 and _lie_end_to_end(w, shapes)
     # Ranks that were built from different values may differ in a static field, or in `joins`.
     # With one rank, FSDP2 passes on only the first of the tensors that it is given.
-    plan = (deep_statics(w), shapes) if joins else None
-    if request.world == 1 or not ranks_agree(plan, request.group, request.device) or not joins:
-        return _contiguous(shard), None
-    skeleton = with_leaves(w, [leaf.to("meta") for leaf in leaves(w)])
+    layout = (deep_statics(w), shapes) if joins else None
+    if request.world == 1 or not ranks_agree(layout, request.group, request.device) or not joins:
+        return shard, None
+    unsharded = map_leaves(lambda leaf: leaf.to("meta"), w)
     padded, own = [shape.numel() for shape in shapes[0]], [t.numel() for t in leaves(shard)]
-    return _contiguous(shard), GatherPlan(skeleton, padded, own, deep_statics(shard))
-
-
-def _refuse(
-    w: WrapperBase, request: ShardRequest, why: str, cause: Exception | None = None
-) -> NoReturn:
-    raise DispatchError(
-        f"fully_shard cannot split {request.name}, a {w._sk_spec.name} of shape {tuple(w.shape)}, "
-        f"over {request.world} ranks: {why}.\nShard its fields by calling sk.expose first, "
-        "make it dense with sk.wrap(model, sk.materialize), or list it in `ignored_params`."
-    ) from cause
+    return shard, GatherPlan(unsharded, padded, own, deep_statics(shard))
 
 
 def _shape_with(w: WrapperBase, dim: int, rows: int) -> torch.Size:
@@ -148,32 +165,32 @@ def _sliced(w: WrapperBase, span: Span, wanted: Tensor | None) -> WrapperBase | 
     return None
 
 
-def _encoded_again(
-    w: WrapperBase, wanted: Tensor, refuse: Callable[..., NoReturn]
-) -> tuple[WrapperBase, float]:
+def _encoded_again(w: WrapperBase, wanted: Tensor) -> tuple[WrapperBase, float]:
     name, shape = w._sk_spec.name, tuple(wanted.shape)
     if not w._sk_spec.defines("encode"):
-        refuse(f"no slices of its fields give a part of its value, and {name} has no encode")
+        raise _CannotSplit(
+            f"no slices of its fields give a part of its value, and {name} has no encode"
+        )
     try:
         piece = _encoded(w, wanted.clone())
         error = 0.0 if wanted.is_meta else _error(piece, wanted)
     except Exception as failure:
-        refuse(f"{name}.encode failed on a shard of shape {shape} ({failure})", failure)
+        raise _CannotSplit(
+            f"{name}.encode failed on a shard of shape {shape} ({failure})"
+        ) from failure
     if error > _ROUNDING:
-        refuse(f"{name}.encode changes a shard of shape {shape} by {error:.0%} of its norm")
+        raise _CannotSplit(
+            f"{name}.encode changes a shard of shape {shape} by {error:.0%} of its norm"
+        )
     return piece, error
 
 
-def _piece(
-    w: WrapperBase,
-    span: Span,
-    dense: Tensor | None,
-    trainable: bool,
-    refuse: Callable[..., NoReturn],
+def _shard_at(
+    w: WrapperBase, span: Span, dense: Tensor | None, trainable: bool
 ) -> tuple[WrapperBase, bool]:
     """One shard, and whether it is made of slices of the fields."""
     if span.length == w.shape[span.dim]:
-        return with_leaves(w, [leaf.clone() for leaf in leaves(w)]), True
+        return map_leaves(torch.clone, w), True
     wanted = None if dense is None else dense.narrow(*span)
     piece = _sliced(w, span, wanted)
     if piece is not None:
@@ -181,17 +198,17 @@ def _piece(
     if wanted is None:
         # `encode` may need values, which a meta tensor does not have.
         shape = _shape_with(w, span.dim, span.length)
-        piece, _ = _encoded_again(w, torch.zeros(shape, dtype=w.dtype, device="cpu"), refuse)
-        return with_leaves(piece, [leaf.to("meta") for leaf in leaves(piece)]), False
-    piece, error = _encoded_again(w, wanted, refuse)
+        piece, _ = _encoded_again(w, torch.zeros(shape, dtype=w.dtype, device="cpu"))
+        return map_leaves(lambda leaf: leaf.to("meta"), piece), False
+    piece, error = _encoded_again(w, wanted)
     if error and not trainable:
-        refuse("it is frozen, its fields do not split, and encoding a shard would round it again")
+        raise _CannotSplit(
+            "it is frozen, its fields do not split, and encoding a shard would round it again"
+        )
     return piece, False
 
 
-def _try_on_random_values(
-    w: WrapperBase, size: int, request: ShardRequest, refuse: Callable[..., NoReturn]
-) -> bool:
+def _try_on_random_values(w: WrapperBase, size: int, request: ShardRequest) -> bool:
     """Refuses a class that cannot write to a shard. Says whether its fields split for any value.
 
     The parameter's own value may be missing, or zeros, which hide both.
@@ -202,7 +219,7 @@ def _try_on_random_values(
             values = torch.randn(_shape_with(w, dim, 2 * size), generator=random, device="cpu")
             probe = _encoded(w, (8 * values).to(request.device, w.dtype))
         else:
-            probe = with_leaves(w, [_varied(t, random).to(request.device) for t in leaves(w)])
+            probe = map_leaves(lambda leaf: _varied(leaf, random).to(request.device), w)
         dense = fully_dense(probe)
     except Exception:
         # The class takes only certain values. Gathering dense shards is right whatever it does.
@@ -210,9 +227,9 @@ def _try_on_random_values(
     spans = [Span(dim, 0, size), Span(dim, size, min(size, probe.shape[dim] - size))]
     first, second = (_sliced(probe, span, dense.narrow(*span)) for span in spans)
     if w._sk_spec.defines("encode") and (request.trainable or w.is_meta):
-        _encoded_again(probe, dense.narrow(*spans[1]), refuse)
+        _encoded_again(probe, dense.narrow(*spans[1]))
     if second is not None and request.trainable and has_own_reencode(w):
-        _try_own_reencode(probe, second, spans[1], refuse)
+        _try_own_reencode(probe, second, spans[1])
     return first is not None and second is not None
 
 
@@ -225,36 +242,33 @@ def _varied(leaf: Tensor, random: torch.Generator) -> Tensor:
     return leaf
 
 
-def _try_own_reencode(
-    w: WrapperBase, shard: WrapperBase, span: Span, refuse: Callable[..., NoReturn]
-) -> None:
-    """Refuses unless a write does to a shard what it does to those rows of the whole."""
+def _try_own_reencode(w: WrapperBase, shard: WrapperBase, span: Span) -> None:
+    """Refuses unless a write does to a shard what it does to those rows of `w`."""
     name, dense = w._sk_spec.name, fully_dense(w)
     try:
         wanted = fully_dense(encoded_like(w, dense)).narrow(*span)
         error = _error(encoded_like(shard, dense.narrow(*span).clone()), wanted)
     except Exception as failure:
-        refuse(f"{name}.reencode failed on a shard ({failure})", failure)
+        raise _CannotSplit(f"{name}.reencode failed on a shard ({failure})") from failure
     if error > _ROUNDING:
-        refuse(f"{name}.reencode changes a shard by {error:.0%} of its norm")
+        raise _CannotSplit(f"{name}.reencode changes a shard by {error:.0%} of its norm")
 
 
-def _empty(
-    like: WrapperBase | None, dim: int, refuse: Callable[..., NoReturn]
-) -> WrapperBase | None:
+def _empty(like: WrapperBase | None, dim: int) -> WrapperBase | None:
     """The shard of a rank that is left with no rows."""
     if like is None:
         return None
     rows, shape = like.shape[dim], _shape_with(like, dim, 0)
     none = [(t[:0] if t.dim() and len(t) == rows else t).clone() for t in leaves(like)]
-    values = field_values(with_leaves(like, none))
-    empty = make_wrapper(like._sk_spec, meta_of(like)._replace(shape=shape), values)
+    empty = with_meta(with_leaves(like, none), shape=shape)
     try:
         dense = fully_dense(empty)
         if is_writable(empty):
             encoded_like(empty, dense)
     except Exception as failure:
-        refuse(f"some ranks get no rows, and the class fails on such a shard ({failure})", failure)
+        raise _CannotSplit(
+            f"some ranks get no rows, and the class fails on such a shard ({failure})"
+        ) from failure
     return empty
 
 
@@ -272,8 +286,3 @@ def _lie_end_to_end(w: WrapperBase, shapes: list[list[torch.Size]]) -> bool:
         if len(set(full)) != 1 or last > full[0] or sum(full) + last != len(leaf):
             return False
     return True
-
-
-def _contiguous(w: WrapperBase) -> WrapperBase:
-    stride = torch.empty(w.shape, device="meta").stride()
-    return make_wrapper(w._sk_spec, meta_of(w)._replace(stride=stride), field_values(w))

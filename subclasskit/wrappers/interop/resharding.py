@@ -17,16 +17,12 @@ import torch
 from ... import _compat
 from ..._core.protocols import WrapperTensor
 from ..._core.pytree import leaf_tensors
-from ..encoded.meta_inference import device_of, infer
+from ..encoded.meta_inference import map_leaves
 from ..encoded.views import fully_dense
 from ..wrapper_base import (
     WrapperBase,
-    field_values,
-    make_wrapper,
     meta_of,
-    tensor_fields,
     view_base,
-    wrap_transparent,
 )
 
 Tensor = torch.Tensor
@@ -43,20 +39,7 @@ class Span(NamedTuple):
 def with_leaves(w: WrapperBase, new: list[Tensor], *, resized: bool = False) -> WrapperBase:
     """A wrapper like `w` over other leaves. Unless `resized`, it says that it has `w`'s shape."""
     left = iter(new)
-
-    def over(t: WrapperBase) -> WrapperBase:
-        spec, values = t._sk_spec, field_values(t)
-        for name, field in tensor_fields(t).items():
-            values[name] = over(field) if isinstance(field, WrapperBase) else next(left)
-        if spec.transparent:
-            return wrap_transparent(spec, values[spec.inner], values)
-        if resized:
-            return make_wrapper(spec, infer(spec, values)._replace(dtype=t.dtype), values)
-        device = device_of(spec, values)
-        base = t._sk_base and t._sk_base._replace(device=device)
-        return make_wrapper(spec, meta_of(t)._replace(device=device), values, base)
-
-    return over(w)
+    return map_leaves(lambda _: next(left), w, resized=resized)
 
 
 def transplanted(

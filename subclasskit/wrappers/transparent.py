@@ -154,10 +154,6 @@ def merged_statics(wrappers: Sequence[WrapperBase], op: object) -> Mapping[str, 
     return w.__dict__
 
 
-def outer_classes(tensors: Sequence[Tensor]) -> set[WrapperSpec]:
-    return {t._sk_spec for t in tensors if isinstance(t, WrapperBase) and t._sk_spec.transparent}
-
-
 def has_layer(t: object, spec: WrapperSpec) -> bool:
     return any(layer._sk_spec is spec for layer in iter_layers(t))
 

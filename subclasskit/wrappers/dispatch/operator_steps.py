@@ -54,12 +54,10 @@ def decompose(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -
 
 
 def outermost(run: Run) -> Run:
-    """`run`, made to see its class on the outside of each operand where transparent ones meet."""
+    """`run`, with its class moved outermost on each operand, and the results' layers sorted."""
 
     def step(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-        operands = tensors_in(args, kwargs) if spec.transparent and not schema.is_view else []
-        if len(transparent.outer_classes(operands)) < 2:
-            return run(spec, schema, args, kwargs)
+        operands = tensors_in(args, kwargs)
         if not (schema.changes_metadata or schema.has_out):
             args, kwargs = map_tensors(
                 lambda t: transparent.move_outermost(t, spec), (args, kwargs)

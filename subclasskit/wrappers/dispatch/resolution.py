@@ -19,7 +19,7 @@ from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
 from ..encoded import fallback, structural_ops
 from ..spec import WrapperSpec, clear_routes
-from ..transparent import order_of, outer_classes, unwrap_and_run
+from ..transparent import order_of, unwrap_and_run
 from ..wrapper_base import WrapperBase, inner_of, is_traced, is_wrapper, tensor_fields
 from .function_steps import cached_rule, function_rule, inner_subclass, redispatch
 from .operator_steps import (
@@ -41,7 +41,7 @@ ABOVE = "above autograd"
 # steps are asked of the class that torch called. So are fast ones, which give what the general
 # steps would, and are skipped where two wrapper classes meet.
 EARLY, FAST = "early", "fast"
-# These are asked of the class that `_run_general_steps` chooses among the operands.
+# These are asked of the class that `_choose_class` picks among the operands.
 GENERAL = "general"
 
 
@@ -51,6 +51,8 @@ class Step(NamedTuple):
     # It is asked with a class's spec and the operator's schema, or else the function.
     applies: Callable[[WrapperSpec, Any], object]
     run: Callable[..., Any]
+    # Whether it needs its class outermost on each operand, where transparent classes meet.
+    reorders: bool = False
 
 
 class Route(NamedTuple):
@@ -60,6 +62,8 @@ class Route(NamedTuple):
     early_and_fast: tuple[Run, ...]
     early: tuple[Run, ...]
     general: tuple[Run, ...]
+    # The general steps again, for a call in which two transparent classes meet.
+    general_outermost: tuple[Run, ...]
 
 
 def _is_customized(spec: WrapperSpec, schema: OpSchema) -> bool:
@@ -101,12 +105,12 @@ STEPS: tuple[Step, ...] = (
     Step("fast foreach",   FAST,    _is_plain_update,                    foreach_in_place),
     Step("fast unwrap",    FAST,    _only_unwraps,                       unwrap_and_run),
     Step("split foreach",  GENERAL, lambda c, op: op.is_foreach,         split_foreach),
-    Step("rule",           GENERAL, _may_find_rule,                      outermost(operator_rule)),
-    Step("linear rule",    GENERAL, _may_be_linear,                      outermost(linear_rule)),
+    Step("rule",           GENERAL, _may_find_rule,                      operator_rule, True),
+    Step("linear rule",    GENERAL, _may_be_linear,                      linear_rule, True),
     Step("structural",     GENERAL, lambda c, op: not c.transparent,     structural_ops.run),
     Step("decomposition",  GENERAL, lambda c, op: op.decompose,          decompose),
-    Step("dispatch hook",  GENERAL, _has_hook,                           outermost(dispatch_hook)),
-    Step("unwrap",         GENERAL, lambda c, op: c.transparent,         outermost(unwrap_and_run)),
+    Step("dispatch hook",  GENERAL, _has_hook,                           dispatch_hook, True),
+    Step("unwrap",         GENERAL, lambda c, op: c.transparent,         unwrap_and_run, True),
     Step("dense fallback", GENERAL, lambda c, op: not c.transparent,     fallback.run),
 )
 # fmt: on
@@ -120,8 +124,8 @@ def register_steps(*steps: Step, before: str) -> None:
     clear_routes()
 
 
-def _filtered(spec: WrapperSpec, target: object, *stages: str) -> tuple[Any, ...]:
-    return tuple(step.run for step in STEPS if step.stage in stages and step.applies(spec, target))
+def _filtered(spec: WrapperSpec, target: object, stage: str) -> list[Step]:
+    return [step for step in STEPS if step.stage == stage and step.applies(spec, target)]
 
 
 def _new_route(spec: WrapperSpec, op: Any) -> Route:
@@ -131,8 +135,14 @@ def _new_route(spec: WrapperSpec, op: Any) -> Route:
             "Call sk.materialize on it first."
         )
     schema = schema_of(op)
-    stages = (EARLY, FAST), (EARLY,), (GENERAL,)
-    route = spec.routes[id(op)] = Route(schema, *(_filtered(spec, schema, *s) for s in stages))
+    early, fast, general = (_filtered(spec, schema, stage) for stage in (EARLY, FAST, GENERAL))
+    route = spec.routes[id(op)] = Route(
+        schema,
+        tuple(step.run for step in early + fast),
+        tuple(step.run for step in early),
+        tuple(step.run for step in general),
+        tuple(outermost(step.run) if step.reorders else step.run for step in general),
+    )
     return route
 
 
@@ -146,7 +156,7 @@ def torch_function(
     spec = cls._sk_spec
     steps = spec.function_routes.get(function)
     if steps is None:
-        steps = spec.function_routes[function] = _filtered(spec, function, ABOVE)
+        steps = spec.function_routes[function] = [s.run for s in _filtered(spec, function, ABOVE)]
     try:
         for run in steps:
             if (out := run(function, types, args, kwargs or {})) is not NotImplemented:
@@ -163,35 +173,45 @@ def torch_dispatch(
 ) -> Any:
     if pending.entry:
         raise_swallowed()
-    spec, kwargs = cls._sk_spec, kwargs or {}
-    schema, steps, early, _ = spec.routes.get(id(op)) or _new_route(spec, op)
+    spec, kwargs, alone = cls._sk_spec, kwargs or {}, True
+    route = spec.routes.get(id(op)) or _new_route(spec, op)
+    schema = route.schema
     if len(types) > 1:
         for other in types:
             if getattr(other, "_sk_spec", spec) is not spec:
-                steps = early
+                alone = False
     try:
-        for run in steps:
+        for run in route.early_and_fast if alone else route.early:
             if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
                 return out
-        return _run_general_steps(spec, schema, args, kwargs)
+        spec, steps = (spec, route.general) if alone else _choose_class(spec, schema, args, kwargs)
+        if schema.written and not schema.changes_metadata:
+            _increment_field_versions(schema.targets(args, kwargs))
+        # Rules and `materialize` may conjugate, which does nothing while these keys are off.
+        with _compat.enable_conj_neg_keys():
+            for run in steps:
+                if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
+                    return out
+        return NotImplemented
     except TypeError as error:
         record(op, error)
         raise
 
 
-def _run_general_steps(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    # Transparent classes are unwrapped first, one at a time. Those with a rule for this operator
-    # are unwrapped last, so that the rule sees every operand of its class.
-    if outer := outer_classes(tensors_in(args, kwargs)):
-        spec = min(outer, key=lambda each: (_is_customized(each, schema), order_of(each)))
-    if schema.written and not schema.changes_metadata:
-        _increment_field_versions(schema.targets(args, kwargs))
-    # Rules and `materialize` may conjugate, which does nothing while these keys are off.
-    with _compat.enable_conj_neg_keys():
-        for run in (spec.routes.get(id(schema.op)) or _new_route(spec, schema.op)).general:
-            if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
-                return out
-    return NotImplemented
+def _choose_class(
+    spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs
+) -> tuple[WrapperSpec, tuple[Run, ...]]:
+    """The class that takes a call in which several meet, and its general steps.
+
+    Transparent classes come first, and are unwrapped one at a time. Those with a rule for this
+    operator are unwrapped last, so that the rule sees every operand of its class.
+    """
+    outer = {
+        w._sk_spec for w in tensors_in(args, kwargs) if is_wrapper(w) and w._sk_spec.transparent
+    }
+    spec = min(outer, key=lambda c: (_is_customized(c, schema), order_of(c)), default=spec)
+    route = spec.routes.get(id(schema.op)) or _new_route(spec, schema.op)
+    return spec, route.general_outermost if len(outer) > 1 and not schema.is_view else route.general
 
 
 def _increment_field_versions(targets: list[torch.Tensor]) -> None:

@@ -145,6 +145,12 @@ def function_of(node: Any) -> type:
     return getattr(node, "_forward_cls", object)
 
 
+def always_recomputes(node: Any) -> bool:
+    """Whether this is the node of a reentrant checkpoint or of a higher-order operator."""
+    is_higher_order = function_of(node).__module__.startswith("torch._higher_order_ops.")
+    return is_higher_order or issubclass(function_of(node), CheckpointFunction)
+
+
 def autograd_functions_in_forward() -> list[Any]:
     """The `ctx` of each `autograd.Function` whose forward is running."""
     # A Function turns forward-mode gradients off, which is cheaper to see than frames.

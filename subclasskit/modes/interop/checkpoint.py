@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
-from torch.utils.checkpoint import CheckpointFunction
 
 from ... import _compat
 from ..._compat import callers
@@ -52,7 +51,7 @@ class _Record:
                 return recompute(*args)
 
             region.recompute_fn = checked
-        elif _always_recomputes(region):
+        elif callers.always_recomputes(region):
             region.register_prehook(lambda gradients: self.require_needed())
         # A wrapper runs an operator again only for its derivative, which no mode changes.
         elif not callers.function_of(region).__module__.startswith("subclasskit."):
@@ -67,12 +66,6 @@ class _Record:
         built = not torch.is_grad_enabled() and _compat.next_sequence_nr() > self.first_node
         if built and any(map(callable, vars(_compat.current_autograd_node()).values())):
             self.require_needed()
-
-
-def _always_recomputes(node: Any) -> bool:
-    function = callers.function_of(node)
-    is_higher_order = function.__module__.startswith("torch._higher_order_ops.")
-    return is_higher_order or issubclass(function, CheckpointFunction)
 
 
 def _record_of(region: Any) -> _Record:
@@ -112,7 +105,7 @@ def _note_result(mode: Mode) -> None:
                 "@sk.observer if the mode only looks."
             )
     node = _compat.current_autograd_node()
-    if isinstance(node, BackwardCFunction) and not _always_recomputes(node):
+    if isinstance(node, BackwardCFunction) and not callers.always_recomputes(node):
         # Such a Function is checked after its backward, which may have entered the mode itself.
         record = _record_of(node)
         record.needed = {key: m for key, m in record.needed.items() if not mode._sk_equals(m)}

@@ -10,7 +10,7 @@ import dis
 import itertools
 import sys
 from collections.abc import Collection, Iterator, Mapping
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple, NewType, cast
 
 import torch
@@ -92,6 +92,18 @@ _REBUILDING_CODE = bind(
 def in_tensor_rebuild() -> bool:
     """Whether torch is making a plain tensor for a deep copy, a load or a lazy module."""
     return any(id(frame.f_code) in _REBUILDING_CODE for frame in _frames())
+
+
+def was_caught_by_torch(error: BaseException, raised_with: TracebackType | None) -> bool:
+    """Whether `error`, which left a handler with this traceback, never reached torch's caller."""
+    # A traceback begins at the outermost Python function that the error has reached.
+    reached = error.__traceback__
+    if reached is raised_with or reached is None:
+        return reached is raised_with
+    code = reached.tb_frame.f_code
+    # The symbols that torch writes in Python share one decorator, which catches the error.
+    in_symbol = code is torch.Tensor.__rsub__.__code__
+    return in_symbol or code.co_name in ("__torch_function__", "__torch_dispatch__")
 
 
 def calls_type(function: FunctionType) -> bool:

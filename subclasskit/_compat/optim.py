@@ -30,11 +30,6 @@ def grad_scaler_factor(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
-def forward_class(node: Any) -> type:
-    """The `autograd.Function` that a custom backward node belongs to."""
-    return node._forward_cls
-
-
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """The hooks of one kind, such as "step_pre" or "load_state_dict_post"."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())

@@ -31,5 +31,4 @@ class GlobalHook(ProcessSetting):
 
     def keep_while_alive(self, owner: object) -> None:
         self.acquire()
-        self.start()  # The collector may have released the last owner in the middle of `acquire`.
         weakref.finalize(owner, self.release)

@@ -22,8 +22,9 @@ class ProcessSetting(abc.ABC):
 
     def acquire(self) -> None:
         with self._lock:
-            self.start()
+            # Counted first, as the collector may run another holder's `release` at any point.
             self._holders += 1
+            self.start()
 
     def hold(self, exits: contextlib.ExitStack) -> None:
         """Keeps the setting on until `exits` is closed."""

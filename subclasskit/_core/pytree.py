@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 
 from .. import _compat
 from .protocols import WrapperTensor
@@ -42,6 +43,8 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 def with_children(node: Any, new: dict[Any, Any]) -> Any:
     """A new container like `node`, with these in place of its `children`."""
+    if isinstance(node, immutable_dict | immutable_list):
+        return type(node)(new if isinstance(node, dict) else new.values())
     if isinstance(node, MutableMapping | list | deque):
         rebuilt = copy.copy(node)
         for key, child in new.items():

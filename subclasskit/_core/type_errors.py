@@ -12,8 +12,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import Any
 
-import torch
-
+from .._compat import callers
 from ..errors import DispatchError
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul and or xor lshift rshift".split()  # noqa: SIM905
@@ -22,9 +21,6 @@ SYMBOLS = (
     *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(f"__{kind}{name}__" for name in _ARITHMETIC for kind in ("", "r", "i")),
 )
-# The symbols that torch writes in Python share one decorator, which catches the error.
-_PYTHON_SYMBOL = torch.Tensor.__rsub__.__code__
-_HOOKS = ("__torch_function__", "__torch_dispatch__")
 
 
 class HiddenTypeError(DispatchError):
@@ -53,11 +49,8 @@ def _take(*, surely_swallowed: bool = False) -> HiddenTypeError | None:
     if entry is None:
         return None
     source, error, recorded = entry
-    # A traceback begins at the outermost Python function that the error has reached.
-    reached = error.__traceback__
-    code = reached and reached.tb_frame.f_code
-    in_torch = reached is recorded or (code and (code is _PYTHON_SYMBOL or code.co_name in _HOOKS))
-    return HiddenTypeError(source, error) if surely_swallowed or in_torch else None
+    swallowed = surely_swallowed or callers.was_caught_by_torch(error, recorded)
+    return HiddenTypeError(source, error) if swallowed else None
 
 
 def raise_swallowed(*, surely: bool = False) -> None:

@@ -46,13 +46,13 @@ class ModuleSnapshot:
                 table = _compat.parameters_in if depth == len(path) else _compat.children_in
                 owner = table(state)[key]
                 held[id(state), key] = table, state, key, owner
-        self._tables, self._states, self._keys, self._values = zip(*held.values(), strict=True)
+        self._tables, self._states, self._keys, self._held = zip(*held.values(), strict=True)
 
     def unchanged(self) -> bool:
         # This runs at each step, so it loops in C.
         now = map(operator.getitem, map(operator.call, self._tables, self._states), self._keys)
         try:
-            return all(map(operator.is_, now, self._values))
+            return all(map(operator.is_, now, self._held))
         except KeyError:
             return False
 

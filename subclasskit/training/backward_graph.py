@@ -15,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
 from .. import _compat
+from .._compat import callers
 from .._core import pytree
 from .._core.memory import MemoryIndex
 from ..errors import SubclassError
@@ -90,7 +91,7 @@ def _may_recompute(node: Any) -> bool:
     most as torch's `run_function`. A wrong yes only delays the updates, and after a wrong no
     `StaleReads` raises.
     """
-    function = _compat.forward_class(node)
+    function = callers.function_of(node)
     if issubclass(function, CheckpointFunction):
         return True
     kept = vars(node)

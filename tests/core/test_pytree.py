@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.fx.immutable_collections import immutable_list
 
 from subclasskit._core.fields import equal
 from subclasskit._core.pytree import map_tensors, tensors_by_path, tensors_in, tree_map
@@ -27,6 +28,7 @@ TREES = st.recursive(
     lambda inner: st.one_of(
         st.lists(inner, max_size=3),
         st.lists(inner, max_size=3).map(tuple),
+        st.lists(inner, max_size=3).map(immutable_list),
         st.builds(Pair, inner, inner),
         st.builds(Box, inner),
         st.dictionaries(st.sampled_from("ab"), inner),

@@ -10,7 +10,6 @@ import torch
 from .. import _compat
 from .._core import fields
 from .._core.op_schema import Args, Kwargs
-from .._core.pytree import tensors_in
 from ..errors import ArgumentError, DefinitionError
 from . import autograd
 from .encoded.meta_inference import shapeless
@@ -99,13 +98,20 @@ def replace_field(w: WrapperBase, name: str, value: Any) -> None:
     w.__dict__.pop("_sk_live", None)
 
 
+def _is_or_lists_tensor(value: Any) -> bool:
+    """Any other object is the user's own, such as a configuration, and may hold what it likes."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_or_lists_tensor, value))
+    return isinstance(value, Tensor)
+
+
 def _check(spec: WrapperSpec, values: Mapping[str, Any]) -> None:
     for field in spec.fields:
         if field.name not in values:
             continue
         value, name = values[field.name], f"{spec.name}.{field.name}"
         if not field.is_tensor:
-            if isinstance(value, Tensor | list | tuple | dict) and tensors_in(value):
+            if _is_or_lists_tensor(list(value.values()) if isinstance(value, dict) else value):
                 raise ArgumentError(
                     f"{name} was given a tensor, but it is a static field, which casts, moves and "
                     "gradients would pass by.\nDeclare it as torch.Tensor, or pass a number."

@@ -23,8 +23,6 @@ class WrapperSpec:
         self.transparent = transparent
         self.inner = self.tensor_names[0]
 
-        # This is the user's own function, without the autograd support that the class adds to it.
-        self.materialize: Any = None if transparent else cls.materialize.__wrapped__
         self.hooks = frozenset(name for name in get_args(Hook) if hasattr(cls, name))
         self.runs_operators = issubclass(cls, OperatorRunner)
         self.has_rules = "dispatch" in self.hooks

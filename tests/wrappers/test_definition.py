@@ -209,3 +209,21 @@ def test_post_init_may_convert_a_field_and_gradients_still_pass():
     w = Precise(t)
     w.sum().backward()
     assert w.dtype == torch.float64 and t.grad.tolist() == [1, 1]
+
+
+def test_a_static_field_may_list_objects_that_hold_tensors():
+    @dataclasses.dataclass(eq=False)
+    class Calibration:
+        sample: torch.Tensor
+
+    @sk.tensor
+    class Noted:
+        elem: torch.Tensor
+        notes: object = None
+
+    circular = {}
+    circular["self"] = circular
+    for notes in [(Calibration(torch.ones(1)),), circular]:
+        assert (Noted(torch.ones(2), notes) + 1).notes is notes
+    with pytest.raises(sk.SubclassError, match="static field"):
+        Noted(torch.ones(2), {"samples": [torch.ones(1)]})

@@ -34,3 +34,17 @@ def test_merge_post_init_and_dispatch_assigned_after_definition():
     Ranked.dispatch = classmethod(lambda cls, op, args, kwargs: seen.append(op) or NotImplemented)
     assert (Ranked(torch.ones(2), 1) + Ranked(torch.ones(2), 2)).rank == 2
     assert seen == [1, 2, torch.ops.aten.add.Tensor]
+
+
+def test_a_replaced_materialize_is_refused_and_not_ignored():
+    @sk.tensor
+    class Doubled:
+        stored: torch.Tensor
+
+        def materialize(self):
+            return self.stored * 2
+
+    w = Doubled(torch.ones(3))
+    Doubled.materialize = lambda self: self.stored * 3
+    with pytest.raises(sk.SubclassError, match="materialize was replaced"):
+        w + 1

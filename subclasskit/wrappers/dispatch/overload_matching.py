@@ -12,7 +12,7 @@ from ..._core.op_schema import Args, Kwargs, OpSchema, overloads, schema_of
 from ..._core.rules import Rule, arguments_for
 from ...errors import DispatchError
 from ..spec import clear_routes
-from ..wrapper_base import WrapperBase
+from ..wrapper_base import WrapperBase, has_foreign_torch_function
 from .rule_table import RULES
 
 Call = tuple[OpSchema | None, Args, Kwargs]
@@ -62,6 +62,9 @@ def find_shortcut(function: Any, *types: type) -> Shortcut | None:
     """The only rule for a call with arguments of these types, if the types decide that."""
     ours = [(i, cls._sk_spec) for i, cls in enumerate(types) if issubclass(cls, WrapperBase)]
     if len(ours) != 1 or not all(issubclass(cls, torch.Tensor | None) for cls in types):
+        return None
+    # Another library's class is asked after the rule declines, which only the general steps allow.
+    if any(has_foreign_torch_function(cls) for cls in types if cls is not type(None)):
         return None
     ((position, spec),) = ours
     args = [None if cls is type(None) else _ANY_TENSOR for cls in types]

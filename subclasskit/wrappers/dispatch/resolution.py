@@ -33,7 +33,7 @@ from .operator_steps import (
 )
 from .overload_matching import is_composite, may_have_rule
 from .rule_call import dispatch_hook, linear_rule, operator_rule
-from .rule_table import LINEAR, PRODUCTS, RULES, has_rule, has_rule_for_operator
+from .rule_table import LINEAR, PRODUCTS, RULES, has_rule_for_operator
 
 # This stage is `__torch_function__`, where a step runs as `run(function, types, args, kwargs)`.
 ABOVE = "above autograd"
@@ -83,11 +83,13 @@ def _is_plain_update(spec: WrapperSpec, schema: OpSchema) -> bool:
 
 def _may_find_rule(spec: WrapperSpec, schema: OpSchema) -> object:
     # Encoded classes are not unwrapped one by one, so the rules of all of them compete at once.
-    return has_rule(spec, schema.op) if spec.transparent else RULES.rules(schema.op)
+    if spec.transparent:
+        return has_rule_for_operator(spec, schema.op)
+    return RULES.rules(schema.op) or (id(schema.op) in PRODUCTS and RULES.rules(LINEAR))
 
 
 def _may_be_linear(spec: WrapperSpec, schema: OpSchema) -> object:
-    return id(schema.op) in PRODUCTS and _may_find_rule(spec, schema_of(LINEAR))
+    return id(schema.op) in PRODUCTS and _may_find_rule(spec, schema)
 
 
 def _has_hook(spec: WrapperSpec, schema: OpSchema) -> bool:

@@ -150,7 +150,7 @@ def _apart(t: Tensor, theirs: set[int]) -> Tensor:
 
 
 def operator_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    out = try_rules(schema.op, schema, args, kwargs)
+    out = try_rules(schema.op, schema, args, kwargs) if RULES.rules(schema.op) else NotImplemented
     return out if out is NotImplemented else _as_result(schema, args, kwargs, out)
 
 

@@ -76,9 +76,15 @@ def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
 
 def decode(w: WrapperBase) -> Tensor:
     """What the user's `materialize` returns for a wrapper that is no lazy view."""
+    materialize = getattr(type(w).materialize, "__wrapped__", None)  # type: ignore[attr-defined]
+    if materialize is None:
+        raise DefinitionError(
+            f"{w._sk_spec.name}.materialize was replaced after @sk.tensor, so it has no gradient "
+            "and cannot read a view.\nOverride it in a subclass."
+        )
     # Autocast would make the dtype of the value depend on where it is asked for.
     with _compat.DisableAutocast():
-        dense = w._sk_spec.materialize(w)
+        dense = materialize(w)
     if not isinstance(dense, Tensor) or not can_wrap(dense):
         kind = f"{dense.layout} tensor" if isinstance(dense, Tensor) else type(dense).__name__
         raise DefinitionError(

@@ -38,7 +38,7 @@ def never_compiled(*, callees: bool) -> Callable[[_F], _F]:
 
 @never_compiled(callees=False)
 def pause_compiler() -> Any:
-    """Turns the compiler off in this thread, and returns what `set_compiler_callback` restores."""
+    """Turns the compiler off in this thread, and returns what `set_eval_frame` restores."""
     if torch.compiler.is_dynamo_compiling():
         torch._dynamo.graph_break(msg="A subclasskit mode cannot be entered inside a graph.")
     return set_eval_frame(None)

@@ -90,10 +90,10 @@ def tree_map(fn: Callable[[Any], Any], tree: Any, above: tuple[int, ...] = ()) -
     return with_children(tree, {key: tree_map(fn, child, above) for key, child in below.items()})
 
 
-def tensors_in(*trees: Any) -> list[Tensor]:
-    """The tensors in these trees, in order. It is quick on the arguments of an operator."""
+def tensors_in(*values: Any) -> list[torch.Tensor]:
+    """The tensors in an operator's `args`, `kwargs` or result, in order, through their lists."""
     found = []
-    for node in trees:
+    for node in values:
         kind = type(node)
         if kind in _SCALARS:
             continue

@@ -1,8 +1,9 @@
 """Modes: behaviour for every operator in a `with` block."""
 
+from .._core.pytree import tensors_in
 from .compose import carry, fuse
-from .decorators import mode, observer, tensors_in
-from .interop import checkpoint, compile  # noqa: F401
+from .decorators import mode, observer
+from .interop import compile  # noqa: F401
 from .mode import Mode
 from .module_tracker import current_module
 from .wrapping import ModeTensor, wrapping

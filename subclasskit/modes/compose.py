@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Self
@@ -9,7 +10,8 @@ from typing import Any, Self
 from .. import _compat
 from ..errors import ArgumentError
 from .mode import F, Mode, require_behaviour, require_plain_function, update_wrapper
-from .stack import CARRY_HOOKS, Block, innermost, modes_in, start_block
+from .recomputation import open_records
+from .stack import Block, modes_in
 
 
 class _Observers(Mode):
@@ -64,18 +66,19 @@ class _Fused(Mode):
 
     @_compat.never_compiled(callees=False)
     def __enter__(self) -> Self:
-        with start_block() as exits:
-            below, added = _compat.user_modes(), list(self.modes)
-            # One block serves for all, unless a mode has its own `__enter__` or `__exit__` to run.
-            if self.customised:
-                for mode in self.modes:
-                    exits.enter_context(mode)
-                added = _compat.user_modes()[len(below) :]
-            Block(self, below + merge_observers(added), self.modes, exits).keep_open()
+        callback, below = _compat.pause_compiler(), _compat.user_modes()
+        # One block serves for all, unless a mode has its own `__enter__` or `__exit__` to run.
+        if not self.customised:
+            Block(self, callback, below + merge_observers(self.modes), self.modes)
+            return self
+        with contextlib.ExitStack() as exits:
+            exits.callback(_compat.set_eval_frame, callback)
+            for mode in self.modes:
+                exits.enter_context(mode)
+            stack = below + merge_observers(_compat.user_modes()[len(below) :])
+            block = exits.enter_context(Block(self, None, stack, ()))
+            block.exits = exits.pop_all()
         return self
-
-    def __exit__(self, *exception: Any) -> Any:
-        return innermost(self).exits.__exit__(*exception or (None, None, None))
 
     def __repr__(self) -> str:
         return f"fuse({', '.join(map(repr, self.modes))})"
@@ -132,9 +135,9 @@ def run_under(
     wanted: Sequence[Any], fn: Callable[..., Any], args: Any, kwargs: Any, carried_from: Any = ()
 ) -> Any:
     """Calls `fn` after adding each `sk.Mode` of the stack `wanted` that is not active."""
-    with start_block() as exits:
-        stack = _with_missing(_compat.user_modes(), wanted)
-        Block(fn, stack, modes_in(wanted), exits, carried_from)
+    callback = _compat.pause_compiler()
+    stack = _with_missing(_compat.user_modes(), wanted)
+    with Block(fn, callback, stack, modes_in(wanted), carried_from):
         return fn(*args, **kwargs)
 
 
@@ -147,7 +150,7 @@ def carry(fn: F) -> F:
     wanted = _compat.user_modes()
     if not modes_in(wanted):
         return fn
-    carried_from = [item for hook in CARRY_HOOKS for item in hook()]
+    carried_from = open_records()
 
     def carried(*args: Any, **kwargs: Any) -> Any:
         return run_under(wanted, fn, args, kwargs, carried_from)

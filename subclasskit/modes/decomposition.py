@@ -93,7 +93,7 @@ def _call_with_bodies_under(mode: StackEntry, op: Any, /, *args: Any, **kwargs: 
         return _under(mode, leaf) if isinstance(leaf, _BODY_TYPES) else leaf
 
     def bound(value: Any) -> Any:
-        # The other arguments may be immutable containers of torch.fx, which cannot be rebuilt.
+        # An argument without a body, such as a pytree's spec, has to stay the same object.
         has_body = any(isinstance(leaf, _BODY_TYPES) for _, leaf in tree_leaves_with_path(value))
         return tree_map(bind, value) if has_body else value
 

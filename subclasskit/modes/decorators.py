@@ -9,9 +9,7 @@ import types
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, overload
 
-import torch
-
-from .._core import fields, pytree
+from .._core import fields
 from ..errors import ArgumentError, DefinitionError
 from .mode import DISPATCH, OBSERVE, Mode, require_arguments
 
@@ -107,8 +105,3 @@ def observer(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = F
     `ops` limits it to some operators. `modules=True` lets it call `sk.current_module()`.
     """
     return _define("observe", fn, ops, modules)
-
-
-def tensors_in(*values: Any) -> list[torch.Tensor]:
-    """The tensors in an operator's `args`, `kwargs` or result, in order, through their lists."""
-    return pytree.tensors_in(*values)

@@ -14,8 +14,9 @@ from .._core.rules import RuleTable, arguments_for, name_of, operator_rules
 from .._core.type_errors import HiddenTypeError, pending, raise_swallowed, record
 from ..errors import ArgumentError, DefinitionError
 from .decomposition import DIRECT_CALLS, decomposition_of, is_hidden
+from .recomputation import note_result
 from .results import checked_result
-from .stack import RESULT_HOOKS, Block, StackEntry, innermost, start_block
+from .stack import Block, StackEntry, innermost
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -113,8 +114,7 @@ class Mode(StackEntry):
     @_compat.never_compiled(callees=False)
     def __enter__(self) -> Self:
         require_behaviour(self)
-        with start_block() as exits:
-            Block(self, [*_compat.user_modes(), self], [self], exits).keep_open()
+        Block(self, _compat.pause_compiler(), [*_compat.user_modes(), self], [self])
         return self
 
     def __exit__(
@@ -122,12 +122,9 @@ class Mode(StackEntry):
         kind: type[BaseException] | None = None,
         error: BaseException | None = None,
         traceback: TracebackType | None = None,
-    ) -> None:
-        innermost(self).exits.__exit__(kind, error, traceback)
-
-    def _sk_equals(self, other: Mode) -> bool:
-        """Whether `other` is known to give the same results as this mode."""
-        return other is self
+    ) -> bool | None:
+        block = innermost(self)
+        return (block.exits or block).__exit__(kind, error, traceback)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -193,8 +190,7 @@ class Mode(StackEntry):
             return schema.call(*args, **kwargs)
         if self._sk_keeps_values:
             return out
-        for hook in RESULT_HOOKS:
-            hook(self)
+        note_result(self)
         return checked_result(self, schema, args, kwargs, out)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -108,9 +109,11 @@ class _Tracker(ProcessSetting):
             elif stack:
                 stack[-1].earlier.append(node)
 
-    def track_during(self, block: Block) -> None:
-        if any(mode._sk_modules for mode in modes_in(block.stack)):
-            self.hold(block.exits)
+    def track_during(self, block: Block) -> Callable[[], None] | None:
+        if not any(mode._sk_modules for mode in modes_in(block.stack)):
+            return None
+        self.acquire()
+        return self.release
 
 
 _TRACKER = _Tracker()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,13 +10,8 @@ from .. import _compat
 from .._core.type_errors import raise_original
 from ..errors import SubclassError
 
-# Later modules extend every mode through these lists.
-# Each is called as a block opens, and pushes its own clean-up on `block.exits`.
-BLOCK_HOOKS: list[Callable[[Block], None]] = []
-# Each is called with a mode whose `dispatch` or rule has decided the result of an operator.
-RESULT_HOOKS: list[Callable[[Any], None]] = []
-# Each is called by `sk.carry`, and adds to `block.carried_from` for the calls of that function.
-CARRY_HOOKS: list[Callable[[], Iterable[object]]] = []
+# Each is called as a block opens, and may return a function for the block to call as it closes.
+BLOCK_HOOKS: list[Callable[[Block], Callable[[], None] | None]] = []
 
 # The open blocks are kept beside the mode stack, so that both reach the threads of a backward pass.
 _BLOCKS = "subclasskit.blocks"
@@ -29,64 +24,73 @@ class StackEntry(_compat.TorchDispatchMode):
         """The modes that this entry runs. Fused observers share one entry."""
         return (self,)
 
+    def _sk_equals(self, other: Any) -> bool:
+        """Whether `other` is known to give the same results as this mode."""
+        return other is self
+
 
 def modes_in(stack: Iterable[Any]) -> list[Any]:
     """The instances of `sk.Mode` in a mode stack, with fused observers listed one by one."""
     return [mode for entry in stack if isinstance(entry, StackEntry) for mode in entry._sk_modes()]
 
 
-def open_blocks() -> tuple[Block, ...]:
-    return _compat.get_obj_in_tls(_BLOCKS, ())
-
-
 def entered_modes() -> list[Any]:
     """The modes of the open blocks, even those that torch has popped to run their handlers."""
-    return modes_in(entry for block in open_blocks() for entry in block.stack)
-
-
-@_compat.never_compiled(callees=False)
-def start_block() -> contextlib.ExitStack:
-    """Pauses dynamo, which would compile the block's calls, and returns what a block ends with."""
-    callback = _compat.pause_compiler()
-    exits = contextlib.ExitStack()
-    exits.callback(_compat.set_eval_frame, callback)
-    exits.push(lambda kind, error, traceback: raise_original(error))
-    return exits
+    blocks = _compat.get_obj_in_tls(_BLOCKS, ())
+    return modes_in(entry for block in blocks for entry in block.stack)
 
 
 class Block:
     """The time for which a thread's mode stack is `stack`, because `owner` has added `modes`.
 
-    It ends when `exits`, which `start_block` made, is closed.
+    Dynamo would compile the calls that open a block, so the caller pauses it before anything else
+    and passes the `callback` to restore. `carried_from` are the records of the checkpoints in which
+    `sk.carry` took the modes.
 
     `TorchDispatchMode.__enter__` is not used: it saves and restores process-wide flags, which two
     threads that overlap leave set for good.
     """
 
+    # Set by a fused mode that has entered its members one by one, to leave them with the block.
+    exits: Any = None
+
     def __init__(
         self,
         owner: object,
+        callback: Any,
         stack: list[Any],
         modes: Sequence[Any],
-        exits: contextlib.ExitStack,
         carried_from: Sequence[object] = (),
     ) -> None:
-        self.owner, self.stack, self.modes = owner, stack, modes
-        self.exits, self.carried_from = exits, carried_from
-        for hook in BLOCK_HOOKS:
-            hook(self)
-        outer = open_blocks()
-        exits.callback(_set_state, _compat.user_modes(), outer)
-        _set_state(stack, (*outer, self))
+        self.owner, self.callback, self.stack, self.modes = owner, callback, stack, modes
+        self.carried_from, self.thread = carried_from, threading.get_ident()
+        self.outer_stack, self.outer = _compat.user_modes(), _compat.get_obj_in_tls(_BLOCKS, ())
+        self.cleanups: list[Callable[[], None]] = []
+        try:
+            for hook in BLOCK_HOOKS:
+                if cleanup := hook(self):
+                    self.cleanups.append(cleanup)
+            _set_state(stack, (*self.outer, self))
+        except BaseException as error:
+            self.__exit__(type(error), error, None)
+            raise
 
-    def keep_open(self) -> None:
-        """Lets the block outlast the `with` statement that holds `exits`."""
-        self.exits = self.exits.pop_all()
+    def __enter__(self) -> Block:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        _set_state(self.outer_stack, self.outer)
+        while self.cleanups:
+            self.cleanups.pop()()
+        try:
+            raise_original(error)
+        finally:
+            _compat.set_eval_frame(self.callback)
 
 
 def innermost(owner: object) -> Block:
     """The block that `owner` is about to leave, which must be the last one entered."""
-    blocks, stack = open_blocks(), _compat.user_modes()
+    blocks, stack = _compat.get_obj_in_tls(_BLOCKS, ()), _compat.user_modes()
     if not any(block.owner is owner for block in blocks):
         raise SubclassError(
             f"{owner!r} is being left by a thread that is not inside it.\n"

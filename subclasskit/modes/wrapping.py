@@ -17,7 +17,7 @@ from ..wrappers.transparent import has_layer, move_outermost, sort_layers
 from ..wrappers.wrapper_base import as_view_of, can_wrap, inner_of, static_fields, wrap_transparent
 from .compose import merge_observers, require_mode, run_under, unfused
 from .mode import Mode
-from .stack import entered_modes, modes_in
+from .stack import entered_modes
 
 _REBUILDING = frozenset({"empty", "empty_strided", "new_empty", "clone", "_conj_physical", "neg"})
 
@@ -103,7 +103,7 @@ class ModeTensor(Wrapper, OperatorRunner):
         return super().__deepcopy__(memo)
 
     def _sk_run_operator(self, op: Any, args: Args, kwargs: Kwargs) -> Any:
-        # torch pops a mode while it handles an operator, so such a mode has seen this one already.
-        popped = set(map(id, entered_modes())) - set(map(id, modes_in(_compat.user_modes())))
-        modes = [mode for mode in unfused(self.under) if id(mode) not in popped]
+        # Modes run before tensor subclasses, so each mode that is entered has seen this operator.
+        entered = set(map(id, entered_modes()))
+        modes = [mode for mode in unfused(self.under) if id(mode) not in entered]
         return run_under(merge_observers(modes), op, args, kwargs)

@@ -24,7 +24,7 @@ from .annotations import (
     without_annotations,
 )
 from .class_cache import BODY_HOOKS, ClassParts, class_for, parts_of
-from .construction import LIBRARY_CONSTRUCTORS, construct
+from .construction import construct
 
 
 class AnnotatedParameter(nn.Parameter, AnnotatedTensor):
@@ -33,13 +33,11 @@ class AnnotatedParameter(nn.Parameter, AnnotatedTensor):
     _sk_post_init: ClassVar[Callable[[Any], None] | None] = None
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
-        if library_constructor := LIBRARY_CONSTRUCTORS.get(callers.calling_package()):
-            return library_constructor(cls, args, kwargs)
-        parts = parts_of(cls)
-        if parts.host is not None and not _annotates(parts, args, kwargs):
+        parts, by_accelerate = parts_of(cls), callers.calling_package() == "accelerate"
+        if parts.host is not None and not by_accelerate and not _annotates(parts, args, kwargs):
             # The tensor class's own code builds a result with `cls(...)` or `type(self)(...)`.
             return parts.host(*args, **kwargs)
-        return construct(cls, args, kwargs)
+        return construct(cls, args, kwargs, by_accelerate=by_accelerate)
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         """Python calls this after `nn.Parameter(annotated)` too, so `__new__` does the work."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,9 +23,6 @@ from .annotations import (
 )
 from .class_cache import declared_fields, is_registered, parts_of
 from .copying import detached
-
-# By top-level package, what takes the place of `construct` when that library calls the class.
-LIBRARY_CONSTRUCTORS: dict[str, Callable[..., torch.Tensor]] = {}
 
 
 def new_parameter(owner: str, data: Any, requires_grad: Any) -> torch.Tensor:
@@ -66,10 +63,14 @@ def split_arguments(
     return given.pop("data", None), given.pop("requires_grad", None), given
 
 
-def parse_call(
-    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[torch.Tensor, dict[str, Any], frozenset[str]]:
-    """The new parameter for a call of `cls`, the fields that it gives, and those that it omits."""
+def construct(
+    cls: type, args: tuple[Any, ...], kwargs: dict[str, Any], *, by_accelerate: bool
+) -> torch.Tensor:
+    """What `cls(data, requires_grad, **fields)` returns.
+
+    accelerate remakes a parameter by calling its type with the whole `__dict__` or with no field,
+    so `__post_init__` does not run again for it.
+    """
     parts = parts_of(cls)
     data, requires_grad, given = split_arguments(cls, args, kwargs)
     out = new_parameter(cls.__name__, data, requires_grad)
@@ -79,19 +80,26 @@ def parse_call(
     if parts.host is not None and host_keys <= given.keys():
         given = {k: v for k, v in given.items() if k not in host_keys}
     given = {k: v for k, v in given.items() if not is_bookkeeping(k)}
-    return out, given, parts.field_names - inherited - given.keys()
-
-
-def construct(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> torch.Tensor:
-    """What `cls(data, requires_grad, **fields)` returns."""
-    out, given, unset = parse_call(cls, args, kwargs)
-    annotate_in_place(out, cls, given)
+    unset = parts.field_names - inherited - given.keys()
+    declared = (field for a in parts.annotations for field in declared_fields(a))
+    if not by_accelerate:
+        annotate_in_place(out, cls, given)
+    elif any(field.name in unset and not field.has_default for field in declared):
+        # A required field is missing. A preserved module puts the whole annotation back.
+        return nn.Parameter(out, out.requires_grad)
+    else:
+        values = {annotation: _own_fields(annotation, given) for annotation in parts.annotations}
+        for annotation in filter(is_registered, () if given else parts.annotations):
+            values[annotation] = _registered_attributes(out, annotation, {})
+            unset = unset.union(values[annotation])
+        apply_annotations(out, values)
+        vars(out).update(given)
     if unset and not given and "requires_grad" in kwargs:
         vars(out)[UNSET] = unset
     return out
 
 
-def own_fields(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
+def _own_fields(cls: type, given: Mapping[str, Any]) -> dict[str, Any]:
     return {field.name: given[field.name] for field in declared_fields(cls) if field.name in given}
 
 
@@ -109,9 +117,9 @@ def annotate_in_place(t: torch.Tensor, cls: type, given: Mapping[str, Any]) -> N
     existing = {name: vars(t)[name] for name in before.field_names if name in vars(t)}
     values: dict[type, dict[str, Any]] = {}
     for annotation in parts.annotations:
-        own = own_fields(annotation, given)
+        own = _own_fields(annotation, given)
         if is_registered(annotation):
-            values[annotation] = own | registered_attributes(t, annotation, undeclared)
+            values[annotation] = own | _registered_attributes(t, annotation, undeclared)
         elif own or not isinstance(t, annotation):
             values[annotation] = _bind(annotation, own, existing)
     apply_annotations(t, values)
@@ -135,7 +143,7 @@ def _bind(cls: type, given: dict[str, Any], existing: dict[str, Any]) -> dict[st
     return fields.bind(cls.__name__, declared, (), kept | given)
 
 
-def registered_attributes(t: torch.Tensor, cls: type, given: dict[str, Any]) -> dict[str, Any]:
+def _registered_attributes(t: torch.Tensor, cls: type, given: dict[str, Any]) -> dict[str, Any]:
     """The attributes that a third party's constructor sets when it is called with `given`.
 
     If it does not take those arguments, they are taken for the attributes themselves.

@@ -1,1 +1,1 @@
-"""Modes under the compiler and activation checkpointing. Each module adds hooks to `stack`."""
+"""Modes under other systems. Each module adds a hook to `stack.BLOCK_HOOKS`."""

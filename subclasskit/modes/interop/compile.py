@@ -5,11 +5,12 @@ Left to itself, dynamo marks a function that it meets under a mode as eager for 
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from ... import _compat
 from ..._core.process_state import ProcessSetting
-from ..stack import BLOCK_HOOKS, Block, modes_in, open_blocks
+from ..stack import BLOCK_HOOKS, Block, modes_in
 
 
 class _EagerUnderModes:
@@ -47,11 +48,17 @@ class _Stance(ProcessSetting):
         if isinstance(current, _EagerUnderModes):
             _compat.set_compiler_stance(current.usual)
 
-    def stay_eager_during(self, block: Block) -> None:
-        self.hold(block.exits)
+    def stay_eager_during(self, block: Block) -> Callable[[], None]:
+        self.acquire()
         # The guard still keeps compiled code out if the user sets another stance in the block.
         _compat.guard_against_modes(True)
-        block.exits.callback(_compat.guard_against_modes, bool(open_blocks()))
+
+        def leave() -> None:
+            # The guard is per thread, and a backward thread never closes the blocks it inherits.
+            _compat.guard_against_modes(any(b.thread == block.thread for b in block.outer))
+            self.release()
+
+        return leave
 
 
 BLOCK_HOOKS.append(_Stance().stay_eager_during)

@@ -31,7 +31,7 @@ from ..class_cache import (
     name_clash,
     parts_of,
 )
-from ..construction import LIBRARY_CONSTRUCTORS, new_parameter, split_arguments
+from ..construction import construct, new_parameter, split_arguments
 from ..parameter import refuse_slots, with_base
 
 _Class = TypeVar("_Class", bound=type)
@@ -109,9 +109,8 @@ def _metaclass(original: type) -> type:
 
 
 def _call(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-    library_constructor = LIBRARY_CONSTRUCTORS.get(callers.calling_package())
-    if library_constructor and len(args) == 1:
-        return library_constructor(cls, args, kwargs)
+    if len(args) == 1 and callers.calling_package() == "accelerate":
+        return construct(cls, args, kwargs, by_accelerate=True)
     annotations = parts_of(cls).annotations
     if not is_registered(cls):
         # A registered class's methods build results with `type(self)(...)`. On a generated class,

@@ -6,16 +6,16 @@ the node of an `autograd.Function`.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from ... import _compat
-from ..._compat import callers
-from ...errors import DispatchError
-from ..mode import Mode
-from ..stack import BLOCK_HOOKS, CARRY_HOOKS, RESULT_HOOKS, Block, modes_in
+from .. import _compat
+from .._compat import callers
+from ..errors import DispatchError
+from .stack import BLOCK_HOOKS, Block, StackEntry, modes_in
 
 
 class _Record:
@@ -24,10 +24,10 @@ class _Record:
     def __init__(self) -> None:
         # The blocks that are open inside the region, and that a recomputation will open too.
         self.blocks: list[Block] = []
-        self.needed: dict[int, Mode] = {}
+        self.needed: dict[int, StackEntry] = {}
         self.is_watched = False
 
-    def enters(self, mode: Mode) -> bool:
+    def enters(self, mode: StackEntry) -> bool:
         return any(mode is own for block in self.blocks for own in block.modes)
 
     def require_needed(self) -> None:
@@ -76,21 +76,27 @@ def _regions_in_forward() -> list[Any]:
     return callers.checkpoints_in_forward() + callers.autograd_functions_in_forward()
 
 
-def _open_records() -> list[_Record]:
+def open_records() -> list[_Record]:
     """The records of the regions that are running, for the first time or again."""
     regions = (*_regions_in_forward(), callers.checkpoint_in_recomputation())
     return [_record_of(region) for region in regions if region is not None]
 
 
-def _note_block(block: Block) -> None:
+def _note_block(block: Block) -> Callable[[], None] | None:
     # A region that called `sk.carry` itself would carry no mode when it is recomputed.
-    for record in _open_records():
-        if record not in block.carried_from:
-            record.blocks.append(block)
-            block.exits.callback(record.blocks.remove, block)
+    records = [record for record in open_records() if record not in block.carried_from]
+    for record in records:
+        record.blocks.append(block)
+
+    def forget() -> None:
+        for record in records:
+            record.blocks.remove(block)
+
+    return forget if records else None
 
 
-def _note_result(mode: Mode) -> None:
+def note_result(mode: StackEntry) -> None:
+    """Records that the `dispatch` or a rule of `mode` has decided the result of an operator."""
     for region in _regions_in_forward():
         if not (record := _record_of(region)).enters(mode):
             record.needed[id(mode)] = mode
@@ -112,5 +118,3 @@ def _note_result(mode: Mode) -> None:
 
 
 BLOCK_HOOKS.append(_note_block)
-RESULT_HOOKS.append(_note_result)
-CARRY_HOOKS.append(_open_records)

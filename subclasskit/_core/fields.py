@@ -208,6 +208,9 @@ def equal(a: Any, b: Any, *, exact: bool = False, tensors_by_identity: bool = Fa
         if ours is not None and theirs is not None:
             same = functools.partial(equal, exact=exact, tensors_by_identity=tensors_by_identity)
             return ours.keys() == theirs.keys() and all(same(ours[k], theirs[k]) for k in ours)
+    # `==` would broadcast two arrays of different shapes, or raise.
+    if hasattr(a, "all") and hasattr(b, "all") and getattr(a, "shape", 0) != getattr(b, "shape", 0):
+        return False
     result = a == b
     return bool(result.all() if hasattr(result, "all") else result) or (a != a and b != b) is True
 

@@ -39,10 +39,6 @@ def _filtered(mode: Mode) -> Callable[..., Any]:
     return lambda op, args, kwargs, out: id(op) in ops and observe(op, args, kwargs, out)
 
 
-def _is_observer(entry: Any) -> bool:
-    return isinstance(entry, Mode) and not (entry._sk_dispatches or entry._sk_has_rules)
-
-
 def _as_entry(modes: Sequence[Mode]) -> Mode:
     return modes[0] if len(modes) == 1 else _Observers(modes)
 
@@ -50,7 +46,9 @@ def _as_entry(modes: Sequence[Mode]) -> Mode:
 def merge_observers(stack: Sequence[Any]) -> list[Any]:
     """`stack` with each run of adjacent observers as one entry."""
     merged: list[Any] = []
-    for observes, run in itertools.groupby(stack, _is_observer):
+    for observes, run in itertools.groupby(
+        stack, lambda e: isinstance(e, Mode) and not (e._sk_dispatches or e._sk_has_rules)
+    ):
         entries = list(run)
         merged += [_as_entry(modes_in(entries))] if observes else entries
     return merged
@@ -114,6 +112,9 @@ def require_mode(mode: object, user: str) -> None:
 
 def _with_missing(stack: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
     """`stack` with each `sk.Mode` of `wanted` that it lacks, inserted in the order of `wanted`."""
+    # The operators of a `ModeTensor` always come here with an empty stack.
+    if not stack:
+        return [entry for entry in wanted if isinstance(entry, Mode)]
     unclaimed = [(one, i) for i, entry in enumerate(stack) for one in modes_in([entry]) or [entry]]
     added: list[list[Mode]] = [[] for _ in range(len(stack) + 1)]
     position = 0

@@ -20,7 +20,7 @@ DIRECT_CALLS: dict[int, Callable[..., Any]] = {}
 
 # Autograd handles `detach_` itself except in inference mode. The rest are attribute reads, which
 # only fake and jagged tensors dispatch.
-_HIDDEN = frozenset(
+HIDDEN = frozenset(
     f"aten::{name}"
     for name in (
         *("detach_", "dim", "numel", "size", "stride", "storage_offset", "is_contiguous"),
@@ -34,10 +34,6 @@ _COMPUTING = frozenset({"flex_attention", "flex_attention_backward", "out_dtype"
 _BODY_TYPES = (types.FunctionType, types.MethodType, functools.partial, torch.nn.Module)
 
 
-def is_hidden(schema: OpSchema) -> bool:
-    return schema.qualified_name in _HIDDEN
-
-
 def decomposition_of(
     mode: StackEntry, op: Any, args: Args, kwargs: Kwargs
 ) -> Callable[..., Any] | None:
@@ -48,7 +44,7 @@ def decomposition_of(
             return _under(mode, _compat.eager_kernel(op))
         return functools.partial(_call_with_bodies_under, mode, op)
     schema = schema_of(op)
-    if is_hidden(schema):
+    if schema.qualified_name in HIDDEN:
         return op
     if schema.decompose is None:
         DIRECT_CALLS[id(op)] = _quickest_call(schema)

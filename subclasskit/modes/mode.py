@@ -13,7 +13,7 @@ from .._core.op_schema import OpSchema, overloads, schema_of
 from .._core.rules import RuleTable, arguments_for, name_of, operator_rules
 from .._core.type_errors import HiddenTypeError, pending, raise_swallowed, record
 from ..errors import ArgumentError, DefinitionError
-from .decomposition import DIRECT_CALLS, decomposition_of, is_hidden
+from .decomposition import DIRECT_CALLS, HIDDEN, decomposition_of
 from .recomputation import note_result
 from .results import checked_result
 from .stack import Block, StackEntry, innermost
@@ -220,7 +220,7 @@ def _visible_overloads(name: str, target: Any) -> Sequence[_compat.OpOverload]:
             "Name one such as torch.ops.aten.mm, torch.mm or a custom operator."
         )
     schemas = [schema for schema in map(schema_of, found) if len(found) == 1 or not schema.has_out]
-    if schemas and all(schema.decompose or is_hidden(schema) for schema in schemas):
+    if schemas and all(s.decompose or s.qualified_name in HIDDEN for s in schemas):
         raise DefinitionError(
             f"{name} names {name_of(target)}, which torch replaces before any mode sees it.\n"
             "Name the operators that it runs, such as aten.mm and aten.addmm for a linear layer; "

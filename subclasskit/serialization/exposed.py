@@ -79,13 +79,9 @@ def restore_exposed(
                 slots[each].put(param, undo)
             chosen[tuple(record["parameters"])].add(id(param))
             replaced += [] if old.is_meta else [name]
-    for fields, wanted in chosen.items():
-        expose(model, partial(_is_among, wanted), fields=fields)
+    for fields, ids in chosen.items():
+        expose(model, partial(lambda ids, _, param: id(param) in ids, ids), fields=fields)
     return replaced
-
-
-def _is_among(ids: set[int], _name: str, param: nn.Parameter) -> bool:
-    return id(param) in ids
 
 
 def _undo_exposing(slot: Slot, undo: Transaction) -> None:

@@ -52,7 +52,13 @@ def match_keys(
     needed = [name for name, slot in slots.items() if slot.persistent or slot.get().is_meta]
     missing = [n for n in needed if n not in stored] + [n for n in stateful if n not in extra]
     unexpected = sorted(stored - slots.keys() - optional) + [n for n in extra if n not in stateful]
-    _check_keys(missing, unexpected)
+    if missing or unexpected:
+        causes = [f"the file lacks {format_names(missing)}"] * bool(missing)
+        causes += [f"the model lacks {format_names(unexpected)}"] * bool(unexpected)
+        way_out = "Build the model as it was when it was saved"
+        if any("parametrizations." in name for name in missing + unexpected):
+            way_out += ", with the same parametrizations"
+        raise ArgumentError(f"The names differ: {', and '.join(causes)}.\n{way_out}.")
 
     items, claimed = [], set()
     owners: dict[tuple[int, str], str] = {}
@@ -101,17 +107,6 @@ def check_shape(name: str, stored: torch.Tensor, old: torch.Tensor) -> None:
             f"{name} has shape {list(stored.shape)} in the file and {list(old.shape)} in the "
             "model.\nBuild the model with the sizes that it was saved with."
         )
-
-
-def _check_keys(missing: list[str], unexpected: list[str]) -> None:
-    causes = [f"the file lacks {format_names(missing)}"] * bool(missing)
-    causes += [f"the model lacks {format_names(unexpected)}"] * bool(unexpected)
-    if not causes:
-        return
-    way_out = "Build the model as it was when it was saved"
-    if any("parametrizations." in name for name in missing + unexpected):
-        way_out += ", with the same parametrizations"
-    raise ArgumentError(f"The names differ: {', and '.join(causes)}.\n{way_out}.")
 
 
 def _check_kind(name: str, record: dict[str, Any], slot: Slot, old: torch.Tensor) -> None:

@@ -87,8 +87,10 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
             )
 
         for item in items:
-            if item.built is None:
-                _set_requires_grad(item, undo)
+            old = item.old
+            if item.built is None and old.requires_grad != item.requires_grad and old.is_leaf:
+                old.requires_grad = item.requires_grad
+                undo.on_rollback(setattr, old, "requires_grad", not item.requires_grad)
             if item.built is not None or len(item.slots) > 1:
                 _assign(item, undo)
         annotated = [item for item in items if item.annotations]
@@ -192,12 +194,6 @@ def _assign(item: LoadItem, undo: Transaction) -> None:
     for slot in item.slots:
         if slot.get() is not tensor:
             slot.put(tensor, undo)
-
-
-def _set_requires_grad(item: LoadItem, undo: Transaction) -> None:
-    if item.old.requires_grad != item.requires_grad and item.old.is_leaf:
-        item.old.requires_grad = item.requires_grad
-        undo.on_rollback(setattr, item.old, "requires_grad", not item.requires_grad)
 
 
 def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) -> None:

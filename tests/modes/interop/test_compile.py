@@ -5,6 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import subclasskit as sk
+from subclasskit import _compat
+from subclasskit.modes.stack import _BLOCKS
 from tests.modes.examples import aten, log, scaled_sin, shifted_sin
 
 
@@ -149,3 +151,24 @@ def test_a_compiled_module_trains_under_a_mode():
         compiled(X).backward()
     assert {aten.addmm.default, aten.mm.default} <= set(seen)
     assert_close(model.weight.grad, 2 * X[None])
+
+
+def test_a_thread_that_inherits_open_blocks_runs_compiled_code_after_its_own_block():
+    compiled, results = Compiled(), []
+    assert compiled.runs_compiled()
+    with shifted_sin():
+        inherited = _compat.get_obj_in_tls(_BLOCKS, ())
+
+    def work():
+        # Autograd gives a device's thread the caller's thread-local state for the time of a node.
+        _compat.stash_obj_in_tls(_BLOCKS, inherited)
+        with shifted_sin():
+            pass
+        _compat.stash_obj_in_tls(_BLOCKS, ())
+        with torch.compiler.set_stance("fail_on_recompile"):
+            results.append(compiled.runs_compiled())
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    thread.join()
+    assert results == [True]

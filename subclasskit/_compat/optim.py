@@ -30,6 +30,11 @@ def grad_scaler_factor(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
 
 
+def has_scalar_output(node: Any) -> bool:
+    """Whether the operator behind this autograd node gave a 0-d tensor."""
+    return not (metadata := node._input_metadata[0]).is_nested_tensor and not metadata.shape
+
+
 def optimizer_hooks(optimizer: torch.optim.Optimizer, kind: str) -> list[Callable[..., Any]]:
     """The hooks of one kind, such as "step_pre" or "load_state_dict_post"."""
     return list(getattr(optimizer, f"_optimizer_{kind}_hooks", {}).values())
@@ -41,11 +46,15 @@ def is_last_before_step(hook: Callable[..., Any], optimizer: torch.optim.Optimiz
     return not optimizer._optimizer_step_pre_hooks and last is hook
 
 
-class GradScalerScan:
-    """A best effort to find the live `GradScaler`s, which leave no mark on a loss.
+def scan_heap(cls: type) -> tuple[list[Any], bool]:
+    """The live instances of `cls`, and whether that is all of them: `gc.freeze()` hides objects."""
+    objects = gc.get_objects()
+    # isinstance would read __class__, which wakes lazy proxies.
+    return [o for o in objects if issubclass(type(o), cls)], any(o is cls for o in objects)
 
-    It searches the collector's objects, and so misses those that `gc.freeze()` has hidden.
-    """
+
+class GradScalerScan:
+    """A best effort to find the live `GradScaler`s, which leave no mark on a loss."""
 
     def __init__(self) -> None:
         self.may_have_missed = False
@@ -56,11 +65,8 @@ class GradScalerScan:
         cls = torch.amp.GradScaler
         # The search is slow, so it is repeated only when a scaler may have been made.
         if self._counts != (_references(cls), len(self._found)):
-            objects = gc.get_objects()
-            # isinstance would read __class__, which wakes lazy proxies.
-            self._found = weakref.WeakSet(item for item in objects if issubclass(type(item), cls))
-            self.may_have_missed = not any(item is cls for item in objects)
-            del objects  # It refers to the class too.
+            found, complete = scan_heap(cls)
+            self._found, self.may_have_missed = weakref.WeakSet(found), not complete
             self._counts = _references(cls), len(self._found)
         return list(self._found)
 

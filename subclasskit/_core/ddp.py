@@ -1,31 +1,48 @@
 """Finding the DistributedDataParallel that reduces a model's gradients.
 
-DDP leaves no mark on a module or its parameters, but torch tells which one is running its forward.
+DDP leaves no mark on a module or its parameters. Nothing is put on the model either, since a hook
+there would go into its pickles, stop `torch.jit.script` and turn off the transformer fast path.
 """
 
 from __future__ import annotations
 
+import gc
 import weakref
-from collections.abc import Set
-from typing import Any
+from collections.abc import Callable, Iterable, Set
 
 import torch
-import torch.distributed as dist
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.utils.hooks import RemovableHandle
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parallel import DistributedDataParallel as DDP
 
 from .. import _compat
 from .._compat import distributed
+from .process_state import GlobalHook
 
-_found: weakref.WeakValueDictionary[int, DistributedDataParallel] = weakref.WeakValueDictionary()
+_found: weakref.WeakValueDictionary[int, DDP] = weakref.WeakValueDictionary()
+#: Each is called with a DDP that is built while some finder lives, and may refuse it.
+new_ddp_checks: list[Callable[[DDP], None]] = []
 
 
-def ddps_over(param_ids: Set[int]) -> list[DistributedDataParallel]:
-    """Those that have been found, and reduce any of these parameters."""
+def in_process_group() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def ddps_over(param_ids: Set[int]) -> list[DDP]:
+    """The DDP modules found so far that reduce any of these parameters."""
     # `valuerefs` is a snapshot, which another thread cannot change.
     alive = [ddp for ref in _found.valuerefs() if (ddp := ref()) is not None]
     return [d for d in alive if not param_ids.isdisjoint(map(id, distributed.ddp_parameters(d)))]
+
+
+def _record_new_ddp(parent: nn.Module, name: str, child: nn.Module) -> None:
+    if isinstance(parent, DDP):
+        for check in new_ddp_checks:
+            check(parent)
+        _found[id(parent)] = parent
+
+
+_NEW_DDP_HOOK = GlobalHook(_compat.global_module_registration_hooks, _record_new_ddp)
 
 
 @distributed.run_while_tracing
@@ -36,57 +53,48 @@ def _record_active_ddp() -> bool:
 
 
 class DDPFinder:
-    """Forward pre-hooks on a model's modules, which need a process group and go with the finder."""
+    """Finds a later DDP as it sets `self.module`, and an earlier one at its next forward."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._model = model
-        self._handles: list[RemovableHandle] = []
-        self._ran_outside: set[int] = set()
-        weakref.finalize(self, _remove, self._handles)
-        self.unreduced_parameters()
-
-    def unreduced_parameters(self) -> set[int] | None:
-        """The ids of the parameters whose modules ran outside DDP since the last call.
-
-        None if there is no process group, and so no DDP. Compiled code vouches for nothing, as it
-        may have been traced for another model.
-        """
-        if not (dist.is_available() and dist.is_initialized()):
-            _remove(self._handles)
-            return None
-        modules = list(self._model.modules())
-        _found.update({id(m): m for m in modules if isinstance(m, DistributedDataParallel)})
-        trainable = {id(param) for param in self._model.parameters() if param.requires_grad}
-        reduced = (id(p) for ddp in ddps_over(trainable) for p in distributed.ddp_parameters(ddp))
-        if not trainable.difference(reduced):
-            _remove(self._handles)
-        elif not self._handles:
-            self._handles += [_PreHook(module, self._ran_outside).handle for module in modules]
-        tables = [_compat.tensor_table(m, True) for m in modules if id(m) in self._ran_outside]
-        self._ran_outside.clear()
-        return {id(param) for table in tables for param in table.values()}
-
-
-class _PreHook:
-    ran_outside: set[int] | None = None
-
-    def __init__(self, module: nn.Module, ran_outside: set[int]) -> None:
-        self.ran_outside = ran_outside
-        # A ScriptModule refuses the bound method, but runs the hook when Python calls it.
-        self.handle = nn.Module.register_forward_pre_hook(module, self)
-
-    def __call__(self, module: nn.Module, args: Any) -> None:
-        if _record_active_ddp() or torch.compiler.is_compiling():
+    def __init__(self, model: nn.Module, params: Iterable[torch.Tensor]) -> None:
+        _NEW_DDP_HOOK.keep_while_alive(self)
+        # The ids of the parameters that an earlier DDP, not found yet, may reduce.
+        self._suspects: set[int] = set()
+        self._scanned = False
+        if not in_process_group():
             return
-        if self.ran_outside is None:
-            self.handle.remove()  # This is a copy of the model, which no finder watches.
-        elif torch.is_grad_enabled():
-            self.ran_outside.add(id(module))
+        _found.update({id(m): m for m in model.modules() if isinstance(m, DDP)})
+        suspects = self._suspects = set(map(id, filter(distributed.may_be_in_a_reducer, params)))
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {"handle": self.handle}
+        def pre_hook(module: nn.Module, args: object) -> None:
+            if _record_active_ddp() and not torch.compiler.is_compiling() and _all_found(suspects):
+                handle.remove()
+
+        if not _all_found(suspects):
+            handle = register_module_forward_pre_hook(pre_hook)
+            self._remove_hook = weakref.finalize(self, handle.remove)
+
+    def finish_search(self) -> bool:
+        """Called after forward. Returns whether `ddps_over` is now sure to list every DDP.
+
+        A DDP whose forward never ran reduces nothing, which must raise. Only a scan of the heap
+        can find it, and after `gc.freeze()` the scan proves nothing.
+        """
+        if not self._suspects:
+            return True
+        if not _all_found(self._suspects) and not self._scanned:
+            self._scanned = True
+            gc.collect()  # A DDP that was dropped must not be found.
+            ddps, complete = _compat.scan_heap(DDP)
+            _found.update({id(ddp): ddp for ddp in ddps})
+            if complete:
+                self._suspects.clear()
+        if _all_found(self._suspects):
+            self._remove_hook()
+        return not self._suspects
 
 
-def _remove(handles: list[RemovableHandle]) -> None:
-    while handles:
-        handles.pop().remove()
+def _all_found(suspects: set[int]) -> bool:
+    """Drops the parameters whose DDP is known, and says whether none is left."""
+    for ddp in ddps_over(suspects):
+        suspects.difference_update(map(id, distributed.ddp_parameters(ddp)))
+    return not suspects

@@ -5,6 +5,11 @@ from __future__ import annotations
 import abc
 import contextlib
 import threading
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.hooks import RemovableHandle
 
 
 class ProcessSetting(abc.ABC):
@@ -36,3 +41,26 @@ class ProcessSetting(abc.ABC):
             self._holders -= 1
             if not self._holders:
                 self.stop()
+
+
+class GlobalHook(ProcessSetting):
+    """A hook in one of torch's process-wide tables, registered only while something needs it.
+
+    torch iterates over the live table, and an OrderedDict that changes makes each iterator raise
+    unless it has already given its last item. So the hook is removed only if it is alone there.
+    """
+
+    def __init__(self, table: dict[int, Any], hook: Callable[..., Any]) -> None:
+        super().__init__()
+        self._table, self._hook, self._key = table, hook, RemovableHandle(table).id
+
+    def start(self) -> None:
+        self._table[self._key] = self._hook
+
+    def stop(self) -> None:
+        if len(self._table) == 1:
+            self._table.pop(self._key, None)
+
+    def keep_while_alive(self, owner: object) -> None:
+        self.acquire()
+        weakref.finalize(owner, self.release)

@@ -8,19 +8,18 @@ and the compiler take them at full speed, with no lookup at each use.
 from __future__ import annotations
 
 import functools
+import gc
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.parallel import DistributedDataParallel
 from torch.utils.hooks import RemovableHandle
 
 from .. import _compat
 from .._compat import distributed
-from .._core.ddp import DDPFinder, ddps_over
-from .._core.global_hooks import GlobalHook
+from .._core.ddp import DDPFinder, ddps_over, new_ddp_checks
 from ..errors import SubclassError
 from ..parameters import annotations_of
 from .bucket import Bucket, normal_mode
@@ -157,22 +156,17 @@ def _detach_member(param: nn.Parameter, grad: torch.Tensor | None) -> None:
     param.grad = None if grad is None else grad.to(param.device, param.dtype)
 
 
-def _ddp_error() -> SubclassError:
-    return SubclassError(
-        'DistributedDataParallel reduces the gradients of leaves, and with leaf="flat" its '
-        'parameters are not leaves, so the ranks would diverge.\nFlatten with leaf="members".'
-    )
+def _refuse_ddp(ddp: nn.Module) -> None:
+    if any(isinstance(p, Member) and p.requires_grad for p in distributed.ddp_parameters(ddp)):
+        raise SubclassError(_DDP_REFUSAL)
 
 
-def _refuse_new_ddp(parent: nn.Module, name: str, child: nn.Module) -> None:
-    """DDP sets `self.module` before its reducer fails on a member with an obscure error."""
-    if isinstance(parent, DistributedDataParallel):
-        reduced = distributed.ddp_parameters(parent)
-        if any(isinstance(param, Member) and param.requires_grad for param in reduced):
-            raise _ddp_error()
-
-
-_NEW_DDP_HOOK = GlobalHook(_compat.global_module_registration_hooks, _refuse_new_ddp)
+_DDP_REFUSAL = (
+    'DistributedDataParallel reduces the gradients of leaves, and with leaf="flat" its '
+    'parameters are not leaves, so the ranks would diverge.\nFlatten with leaf="members".'
+)
+# The check runs before a new DDP's reducer fails on a member with an obscure error.
+new_ddp_checks.append(_refuse_ddp)
 
 
 class _AttachToFlatGrad(torch.autograd.Function):
@@ -220,11 +214,12 @@ class FlatLeafBucket(Bucket):
 
     def __init__(self, model: nn.Module, members: Sequence[nn.Parameter], *args: Any) -> None:
         # A DDP that exists already is found in the model now, or else by its next forward.
-        self._ddp_finder = DDPFinder(model)
-        if ddps_over(set(map(id, members))):
-            raise _ddp_error()
+        self._ddp_finder = DDPFinder(model, members)
+        if ddps_over(ids := set(map(id, members))):
+            gc.collect()  # A DDP that was dropped does not count.
+            if ddps_over(ids):
+                raise SubclassError(_DDP_REFUSAL)
         super().__init__(model, members, *args)
-        _NEW_DDP_HOOK.keep_while_alive(self)
 
     def _link_autograd(self) -> None:
         super()._link_autograd()
@@ -278,8 +273,9 @@ class FlatLeafBucket(Bucket):
 
     def receive(self, parts: list[torch.Tensor | None]) -> torch.Tensor:
         """Packs the gradients of the members that a backward pass reached."""
+        self._ddp_finder.finish_search()
         if ddps_over(self.member_ids):
-            raise _ddp_error()
+            raise SubclassError(_DDP_REFUSAL)
         self._require_own_history()
         self._require_complete(parts)
         self._reached.update(index for index, part in enumerate(parts) if part is not None)

@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from .. import _compat
-from .._core.global_hooks import GlobalHook
+from .._core.process_state import GlobalHook
 from ..errors import SubclassError
 from .buffer import BufferOwner, FlatParameter
 from .model_changes import START_AGAIN, join_names

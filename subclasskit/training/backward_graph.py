@@ -42,8 +42,8 @@ class BackwardGraph:
     watched: list[Node] = field(default_factory=list)
     #: Nodes that may read any parameter where `StaleReads` cannot see it.
     barriers: set[Node] = field(default_factory=set)
-    #: Constant float32 scalars that something was multiplied by, as `GradScaler.scale` does.
-    factors: list[torch.Tensor] = field(default_factory=list)
+    #: The nodes that multiply by a constant float32 scalar, as `GradScaler.scale` does.
+    factors: dict[Node, torch.Tensor] = field(default_factory=dict)
 
 
 def read_graph(losses: Sequence[torch.Tensor], memory: MemoryIndex[int]) -> BackwardGraph:
@@ -72,31 +72,33 @@ def _inspect(node: Any, memory: MemoryIndex[int], found: BackwardGraph) -> None:
             if owners := _ids_sharing_memory(tensor, memory):
                 found.readers.setdefault(node, set()).update(owners)
             elif kind == "MulBackward0" and tensor.dim() == 0 and tensor.dtype == torch.float32:
-                found.factors += [] if tensor.requires_grad else [tensor]
-    is_custom = isinstance(node, BackwardCFunction)
+                found.factors |= {} if tensor.requires_grad else {node: tensor}
     if kind == "CompiledFunctionBackward":
         # Recomputing under a mode would compile the function again, perhaps to another graph.
         if any_packed:
             found.barriers.add(node)
-    elif is_custom and _may_recompute(node):
-        found.barriers.add(node)
-    elif any_packed or is_custom or kind == "CopySlices":
+    elif isinstance(node, BackwardCFunction):
+        _inspect_custom_function(node, found)
+    elif any_packed or kind == "CopySlices":
         found.watched.append(node)  # CopySlices does not show what it has saved.
 
 
-def _may_recompute(node: Any) -> bool:
-    """Whether this may be a reentrant checkpoint, whose own graph does not exist until it runs.
+def _inspect_custom_function(node: Any, found: BackwardGraph) -> None:
+    """It may be a reentrant checkpoint, whose own graph does not exist until it runs.
 
-    Other libraries' checkpoints derive from no common class, but keep a function on their `ctx`,
-    most as torch's `run_function`. A wrong yes only delays the updates, and after a wrong no
-    `StaleReads` raises.
+    Other libraries' checkpoints derive from no common class, but keep a function or a module on
+    their `ctx`. A false positive only delays updates. After a false negative, `StaleReads` raises.
     """
     function = callers.function_of(node)
-    if issubclass(function, CheckpointFunction):
-        return True
-    kept = vars(node)
-    keeps_code = "run_function" in kept or any(isinstance(item, _CODE) for item in kept.values())
-    return keeps_code and not function.__module__.startswith(_OWN_MODULES)
+    kept = [item for _, item in pytree.tree_leaves_with_path(vars(node))]
+    keeps_code = "run_function" in vars(node) or any(isinstance(item, _CODE) for item in kept)
+    is_ours = function.__module__.startswith(_OWN_MODULES)
+    if issubclass(function, CheckpointFunction) or (keeps_code and not is_ours):
+        found.barriers.add(node)
+        return
+    found.watched.append(node)
+    for module in (item for item in kept if isinstance(item, torch.nn.Module)):
+        found.readers.setdefault(node, set()).update(map(id, module.parameters()))
 
 
 class StaleReads(TorchFunctionMode):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 import torch
 from torch.amp import GradScaler
+from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from .. import _compat
@@ -17,7 +18,7 @@ from ..errors import SubclassError
 
 
 def refuse_scaled_loss(
-    factors: list[torch.Tensor], scaler: GradScaler | None, scan: _compat.GradScalerScan
+    factors: dict[Node, torch.Tensor], scaler: GradScaler | None, scan: _compat.GradScalerScan
 ) -> None:
     """Raises if one of the constants that the loss was multiplied by is a scaler's scale."""
     if not factors:
@@ -25,22 +26,21 @@ def refuse_scaled_loss(
     scalers = scan.scalers() if scaler is None else [scaler]
     scales = [s for s in map(_compat.grad_scaler_factor, scalers) if s is not None]
     # Several losses are multiplied by a copy of the scale.
-    if any(f is s or f.item() == s.item() != 1 for f in factors for s in scales):
+    if any(f is s or f.item() == s.item() != 1 for f in factors.values() for s in scales):
         raise SubclassError(
             "ModuleOptimizer.backward: the loss was scaled by a GradScaler, which must see every "
             "gradient before any step.\nBuild the optimizer with scaler=scaler and pass the loss "
             "unscaled, or use scaler.scale(loss).backward() and then scaler.step(optimizer)."
         )
-    if scaler is None and scan.may_have_missed and any(map(_looks_like_a_scale, factors)):
+    # Only a factor of the loss itself counts, since a model may scale its activations.
+    values = (f.item() for node, f in factors.items() if _compat.has_scalar_output(node))
+    powers_of_two = (value >= 128 and math.frexp(value)[0] == 0.5 for value in values)
+    if scaler is None and scan.may_have_missed and any(powers_of_two):
         raise SubclassError(
             "ModuleOptimizer.backward: the loss was multiplied by a large power of two, as by a "
             "GradScaler that gc.freeze() hides.\nBuild the optimizer with scaler=scaler and pass "
             "the loss unscaled. If there is no scaler, multiply by a Python number."
         )
-
-
-def _looks_like_a_scale(factor: torch.Tensor) -> bool:
-    return (value := factor.item()) >= 128 and math.frexp(value)[0] == 0.5
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from torch import nn
 from .. import _compat
 from .._compat import distributed
 from .._core import pytree
-from .._core.ddp import DDPFinder, ddps_over
+from .._core.ddp import DDPFinder, ddps_over, in_process_group
 from .._core.memory import MemoryIndex
 from ..errors import ArgumentError, SubclassError
 from .backward_graph import BackwardGraph, read_graph
@@ -40,6 +40,7 @@ class ModuleOptimizer(JointOptimizer):
     """
 
     scaler: torch.amp.GradScaler | None = None
+    _ddp_finder: DDPFinder | None = None
     _consumed = False  # Whether the last update was made by `backward`.
 
     def __init__(
@@ -74,12 +75,13 @@ class ModuleOptimizer(JointOptimizer):
         super().__init__(build_optimizers(infos, factory, overrides))
         self.clip_value, self.scaler = clip_value, scaler
         self._model, self._infos = model, infos
-        self._ddp_finder = DDPFinder(model)
+        self._look_for_ddp()
 
-    @functools.cached_property
-    def _ddp_finder(self) -> DDPFinder:
-        """A copy makes its own at first use, when its model is sure to be unpickled."""
-        return DDPFinder(self._model)
+    def _look_for_ddp(self) -> DDPFinder | None:
+        """Starts the search once there is a process group, without which there is no DDP."""
+        if self._ddp_finder is None and in_process_group():
+            self._ddp_finder = DDPFinder(self._model, self._model.parameters())
+        return self._ddp_finder
 
     @functools.cached_property
     def _scaler_scan(self) -> _compat.GradScalerScan:
@@ -119,11 +121,11 @@ class ModuleOptimizer(JointOptimizer):
 
         # DDP returns the reduced gradients as backward ends, and one infinite gradient makes a
         # scaler skip the whole step. So under either of them no update is early.
-        unreduced = self._ddp_finder.unreduced_parameters()
+        all_ddps_known = (finder := self._look_for_ddp()) is None or finder.finish_search()
         ddps = ddps_over(entries.keys())
         scaler = self.scaler if self.scaler is not None and self.scaler.is_enabled() else None
-        waits = ddps or scaler or self._has_step_hooks()
-        early = [] if waits else _independent(entries, graph, memory, unreduced)
+        waits = ddps or not all_ddps_known or scaler or self._has_step_hooks()
+        early = [] if waits else _independent(entries, graph, memory)
         steps = StepInBackward(entries, self.clip_value)
         progress = ""
         try:
@@ -202,17 +204,14 @@ class ModuleOptimizer(JointOptimizer):
                 )
 
     def _has_step_hooks(self) -> bool:
-        """Whether some hook expects to be called once, with all the gradients in info."""
+        """Whether some hook expects to be called once, with all the gradients in place."""
         hooks = _compat.optimizer_hooks
         inner = (hooks(part, "step_pre") + hooks(part, "step_post") for part in self._parts)
         return bool(hooks(self, "step_pre")) or any(inner)
 
 
 def _independent(
-    entries: Mapping[int, OptimizedParameter],
-    graph: BackwardGraph,
-    memory: MemoryIndex[int],
-    unreduced: set[int] | None,
+    entries: Mapping[int, OptimizedParameter], graph: BackwardGraph, memory: MemoryIndex[int]
 ) -> list[OptimizedParameter]:
     """The parameters that can be updated during backward. The rest get an ordinary step after."""
     params = [entry.param for entry in entries.values()]
@@ -223,7 +222,6 @@ def _independent(
         for key, entry in entries.items()
         if key in graph.accumulators
         and key not in linked
-        and (unreduced is None or key in unreduced)
         and not distributed.is_fsdp1_parameter(entry.param)
     ]
 

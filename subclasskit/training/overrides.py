@@ -71,7 +71,7 @@ def build_optimizers(
     if len(taken) != len(set(taken)):
         raise ArgumentError(
             "ModuleOptimizer: a parameter would be stepped twice.\n"
-            "Each factory must build_optimizers its optimizer from the parameters that it is given."
+            "Each factory must build its optimizer from the parameters that it is given."
         )
     return parts
 

@@ -1,7 +1,6 @@
 """ModuleOptimizer steps on reduced gradients, or refuses and leaves the weights alone."""
 
 import contextlib
-import copy
 import gc
 import pickle
 import weakref
@@ -12,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
 from torch.distributed.fsdp import fully_shard
+from torch.nn.modules.module import _global_forward_pre_hooks
 from torch.nn.parallel import DistributedDataParallel as DDP
 
 import subclasskit as sk
@@ -97,15 +97,12 @@ def test_built_before_ddp():
     assert_trains_as_one_process(DDP(model), optimizer)
 
 
-def has_hooks(model):
-    return any(module._forward_pre_hooks for module in model.modules())
-
-
 @pytest.mark.parametrize("around", ["the model", "a parent", "its children", "compiled code"])
+@pytest.mark.parametrize("ddp_first", [False, True])
 @on_two_ranks
-def test_ddp_is_found_without_a_search_of_the_heap(around):
+def test_ddp_is_found_without_a_search_of_the_heap(around, ddp_first):
     model = build()
-    optimizer = optimizer_for(model)
+    optimizer = None if ddp_first else optimizer_for(model)
     if around == "its children":
         ddps = [DDP(child) for child in model.children()]
         called = torch.nn.Sequential(*ddps)
@@ -114,13 +111,24 @@ def test_ddp_is_found_without_a_search_of_the_heap(around):
         ddps = [called := DDP(torch.compile(model, backend="aot_eager", fullgraph=True))]
     else:
         ddps = [called := DDP(model if around == "the model" else torch.nn.Sequential(model))]
+    optimizer = optimizer or optimizer_for(model)
     with contextlib.ExitStack() as stack:
         for ddp in ddps:
             stack.enter_context(ddp.no_sync())
         loss = loss_of(called, 0, dist.get_rank())
     with mock.patch.object(gc, "get_objects", None):
         assert_refuses(model, optimizer, loss, "did not reduce")
-    assert not has_hooks(model)
+    assert not _global_forward_pre_hooks
+
+
+@pytest.mark.parametrize("ddp_first", [False, True])
+@on_two_ranks
+def test_a_ddp_that_is_never_called_stops_the_step(ddp_first):
+    model = build()
+    optimizer = None if ddp_first else optimizer_for(model)
+    ddp = DDP(model)
+    optimizer = optimizer or optimizer_for(model)
+    assert_refuses(model, optimizer, loss_of(ddp.module, 0, dist.get_rank()), "did not reduce")
 
 
 @on_two_ranks
@@ -144,16 +152,18 @@ def test_in_a_process_group_without_ddp_it_still_updates_during_backward():
 
 
 @on_two_ranks
-def test_its_hooks_stay_on_neither_the_model_nor_a_copy():
-    model = build()
-    optimizer = optimizer_for(model)
-    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        loss_of(other, 0, 0)
-        assert not has_hooks(other)
-    assert has_hooks(model)
+def test_it_leaves_nothing_on_the_model():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2)).to(DEVICE)
+    optimizer = sk.ModuleOptimizer(model, sgd)
+    assert not _global_forward_pre_hooks
+    ddp = DDP(model)
+    del optimizer
+    optimizer = sk.ModuleOptimizer(ddp.module, sgd)
+    assert b"subclasskit" not in pickle.dumps(model)
+    assert not any(module._forward_pre_hooks for module in model.modules())
     gone = weakref.ref(optimizer)
     del optimizer
-    assert gone() is None and not has_hooks(model)
+    assert gone() is None and not _global_forward_pre_hooks
 
 
 @on_two_ranks

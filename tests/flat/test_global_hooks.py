@@ -14,7 +14,7 @@ from torch.nn.modules.module import _global_module_registration_hooks
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import subclasskit as sk
-from subclasskit._core.global_hooks import GlobalHook
+from subclasskit._core.process_state import GlobalHook
 
 
 class Owner:

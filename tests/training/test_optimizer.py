@@ -454,6 +454,14 @@ def test_a_scaled_loss_raises_before_any_update():
     optimizer.backward(loss_of(model) * torch.tensor(1024.0))
 
 
+def test_after_gc_freeze_a_model_may_scale_its_activations_by_a_power_of_two():
+    gc.freeze()
+    try:
+        train_both(*pair(lambda m, x: m.b(m.a(x) * torch.tensor(128.0) / 128)), sgd)
+    finally:
+        gc.unfreeze()
+
+
 def test_a_scaler_that_gc_freeze_hides_still_stops_a_scaled_loss():
     model, twin = pair()
     scaler = torch.amp.GradScaler("cpu")
@@ -531,12 +539,12 @@ def test_an_older_graph_notices_a_fused_update():
 class ReadsInBackward(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, layer):
-        ctx.layer = layer
+        ctx.layer = weakref.ref(layer)
         return x @ layer.weight
 
     @staticmethod
     def backward(ctx, grad):
-        return grad @ ctx.layer.weight.t(), None
+        return grad @ ctx.layer().weight.t(), None
 
 
 class Replays(torch.autograd.Function):
@@ -544,13 +552,13 @@ class Replays(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx, x, layer):
-        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        ctx.layer, ctx.x = weakref.ref(layer), x.detach().requires_grad_()
         return layer(x)
 
     @staticmethod
     def backward(ctx, grad):
         with torch.enable_grad():
-            out = ctx.layer(ctx.x)
+            out = ctx.layer()(ctx.x)
         out.backward(grad)
         return ctx.x.grad, None
 
@@ -577,19 +585,21 @@ def test_a_hidden_use_of_an_updated_weight_raises(early_use):
     assert not torch.overrides.has_torch_function((torch.ones(1),))
 
 
-@pytest.mark.parametrize("key", ["run_function", "code"])
+@pytest.mark.parametrize("key", ["run_function", "code", "module", "modules", "functions"])
 def test_the_reentrant_checkpoint_of_another_library_is_waited_for(key):
     class Recompute(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x, layer):
-            setattr(ctx, key, layer if key == "run_function" else lambda h: layer(h))
+            kept = (lambda h: layer(h)) if key in ("code", "functions") else layer
+            setattr(ctx, key, [kept] if key.endswith("s") else kept)
             ctx.x = x.detach().requires_grad_()
             return layer(x)
 
         @staticmethod
         def backward(ctx, grad):
             with torch.enable_grad():
-                getattr(ctx, key)(ctx.x).backward(grad)
+                kept = getattr(ctx, key)
+                (kept[0] if key.endswith("s") else kept)(ctx.x).backward(grad)
             return ctx.x.grad, None
 
     train_both(*pair(lambda m, x: m.b(Recompute.apply(m.a(x), m.b))), sgd)

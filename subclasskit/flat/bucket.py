@@ -201,20 +201,13 @@ class Bucket:
         members = self.members
         return list(map(self._pointer, members)), list(map(_requires_grad_of, members))
 
-    def _is_as_seen(self) -> bool:
-        try:
-            return self._state() == self._seen
-        except RuntimeError:
-            return False  # A member has no pointer any more, and `current_members` will say why.
-
-    def model_unchanged(self) -> bool:
-        """Whether the model still holds the members under the same names."""
-        return self._snapshot.unchanged()
-
     def repair(self, retie: bool = False) -> None:
         """Links the members again if the model has changed. The model's values win."""
-        if self.model_unchanged() and self._is_as_seen():
-            return
+        try:
+            if self._snapshot.unchanged() and self._state() == self._seen:
+                return
+        except RuntimeError:
+            pass  # A member has no pointer any more, and `current_members` will say why.
         members, names = current_members(self.model, self.members, self.names, retie)
         require_uniform(members, [tied[0] for tied in names], self.name, START_AGAIN)
         with normal_mode():
@@ -252,7 +245,7 @@ class Bucket:
         """
         if self._gradient.flat is None:
             return
-        if not self.model_unchanged():
+        if not self._snapshot.unchanged():
             self._forget_gradient()
             self._just_stepped = False
             return

@@ -137,12 +137,6 @@ def _cut_history(param: torch.Tensor) -> None:
     _compat.raw_requires_grad.__set__(param, False)
 
 
-def _attach_member(param: nn.Parameter, bucket: FlatLeafBucket, index: int) -> None:
-    vars(param).update(zip(_MEMBER_KEYS, (bucket, index), strict=True))
-    _compat.backward_hooks(param)
-    set_annotated_class(param, _member_class(unannotated_class(param)), annotations_of(param))
-
-
 def _detach_member(param: nn.Parameter, grad: torch.Tensor | None) -> None:
     """Makes a member an ordinary leaf again, with this gradient."""
     if not isinstance(param, Member):
@@ -234,7 +228,10 @@ class FlatLeafBucket(Bucket):
             member.requires_grad_(False)
         self.attach_to_flat_grad(trainable)
         for index, member in enumerate(self.members):
-            _attach_member(member, self, index)
+            vars(member).update(_sk_bucket=self, _sk_index=index)
+            _compat.backward_hooks(member)
+            cls = _member_class(unannotated_class(member))
+            set_annotated_class(member, cls, annotations_of(member))
 
     def attach_to_flat_grad(self, indices: Sequence[int]) -> None:
         """Makes these members, which have no history, require grad through the buffer."""
@@ -252,7 +249,7 @@ class FlatLeafBucket(Bucket):
                 _detach_member(member, grad)
 
     def before_forward(self) -> None:
-        if self.model_unchanged():
+        if self._snapshot.unchanged():
             self.repair()
         super().before_forward()
 
@@ -294,7 +291,7 @@ class FlatLeafBucket(Bucket):
 
     def _require_complete(self, parts: Grads) -> None:
         """Raises if a parameter has replaced a member, as the buffer misses its gradient."""
-        if all(part is not None for part in parts) or self.model_unchanged():
+        if all(part is not None for part in parts) or self._snapshot.unchanged():
             return
         now = dict(self.model.named_parameters(remove_duplicate=False))
         for member, part, names in zip(self.members, parts, self.names, strict=True):

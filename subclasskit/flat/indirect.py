@@ -70,7 +70,12 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
                 "one at each use.\nUse the tensor that `indir` reads instead."
             )
         if name == "data" and func.__name__ == "__set__":
-            return _assign(*args)
+            param, value = args
+            advice = "Convert its source instead."
+            require_like(param, value, "The data of an IndirectParameter", advice)
+            with torch.no_grad():
+                param.copy_(value)
+            return None
         return _run(func, name, args, kwargs)
 
     @classmethod
@@ -190,12 +195,6 @@ def _require_stable(written: torch.Tensor, again: Any, source: str) -> None:
             f"A write to this IndirectParameter would be lost: `{source}` returns a new copy "
             "each time.\nReturn a view, or write to the tensor that it reads."
         )
-
-
-def _assign(param: IndirectParameter, value: torch.Tensor) -> None:
-    require_like(param, value, "The data of an IndirectParameter", "Convert its source instead.")
-    with torch.no_grad():
-        param.copy_(value)
 
 
 def _backward(param: IndirectParameter, grad: torch.Tensor) -> None:

@@ -59,7 +59,7 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         self._sk_buckets: list[Bucket] = []
         entries = named_parameters(module)
         with Transaction() as undo:
-            undo.on_rollback(self._sk_unflatten)
+            undo.on_rollback(self.unflatten)
             for number, members in enumerate(buckets):
                 own = [entries[id(member)].names for member in members]
                 bucket = _BUCKETS[leaf](module, members, own, f"flat_param{number}", unused)
@@ -105,12 +105,9 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
 
     def unflatten(self) -> nn.Module:
         """Returns the module with ordinary parameters, which keep their identity and gradients."""
-        self._sk_unflatten()
-        return self._sk_module
-
-    def _sk_unflatten(self) -> None:
         while self._sk_buckets:
             self._sk_buckets.pop().unflatten()
+        return self._sk_module
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_sk_")):

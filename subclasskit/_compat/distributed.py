@@ -18,7 +18,7 @@ def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
     return getattr(ddp, "_module_parameters", [])
 
 
-def may_be_in_a_reducer(param: torch.Tensor) -> bool:
+def may_be_in_a_reducer(param: Any) -> bool:
     """DDP's reducer holds a parameter from C++, as a graph or a view does. It takes no DTensor."""
     return param.requires_grad and param._use_count() > 1 and not hasattr(param, "device_mesh")
 

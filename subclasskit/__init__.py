@@ -1,7 +1,7 @@
 """PyTorch parameters, tensors and modes that are defined with one decorator and compose."""
 
 from . import _aliases
-from .errors import ArgumentError, DefinitionError, DispatchError, SubclassError
+from .errors import ArgumentError, DefinitionError, DispatchError, SubclassError, SubclassWarning
 from .flat import FlattenParamsWrapper, IndirectParameter
 from .linalg import BlockDiagonal, FlexiLinear, block_diag_addmm, flexible_gemm
 from .models.annotate import annotate
@@ -54,6 +54,7 @@ __all__ = [
     "ModuleState",
     "Report",
     "SubclassError",
+    "SubclassWarning",
     "Wrapper",
     "annotate",
     "annotations_of",

@@ -1,4 +1,4 @@
-"""The exceptions that the package raises."""
+"""The exceptions and the warning of the package."""
 
 
 class SubclassError(RuntimeError):
@@ -18,3 +18,7 @@ class ArgumentError(SubclassError):
 
 class DispatchError(SubclassError):
     """An operator cannot run on these operands without giving a wrong result."""
+
+
+class SubclassWarning(UserWarning):
+    """Something that is legal, but surely not what was meant."""

@@ -31,7 +31,7 @@ def test_every_export_has_a_docstring():
 
 def test_every_exported_error_has_the_one_base():
     classes = [value for value in vars(sk).values() if isinstance(value, type)]
-    errors = [cls for cls in classes if issubclass(cls, Exception)]
+    errors = [cls for cls in classes if issubclass(cls, Exception) and not issubclass(cls, Warning)]
     assert len(errors) > 1 and all(issubclass(cls, sk.SubclassError) for cls in errors)
 
 

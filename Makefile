@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH_VENV ?= .venv-torch$(TORCH)
 
-.PHONY: demo test test-torch bench
+.PHONY: demo test test-devices test-torch bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python recipes/quickstart.py $(if $(TEXT),"$(TEXT)")
@@ -14,13 +14,20 @@ test: $(VENV)/installed-dev
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
+# The device-sensitive tests on tests/devices/backend.cpp. With no C++ compiler they are skipped,
+# unless REQUIRE_SECOND_DEVICE is set.
+test-devices: $(VENV)/installed-dev
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --device second
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal --device second-handles
+
 # The tests on another torch, in a venv of its own: make test-torch TORCH=2.11.0 [ARGS=tests/modes]
 test-torch: $(TORCH_VENV)/installed-torch$(TORCH)
 	$(TORCH_VENV)/bin/python -m pytest -q $(or $(ARGS),-n 2 --dist worksteal)
 
+# On a GPU: make bench DEVICE=cuda
 bench: $(VENV)/installed-dev
 	@set -e; for script in $(filter-out benchmarks/timing.py,$(wildcard benchmarks/*.py)); do \
-		echo "== $$script"; $(BIN)/python $$script; done
+		echo "== $$script"; $(BIN)/python $$script --device $(or $(DEVICE),cpu); done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import statistics
 
 import torch
-from timing import compare, machine, verdict
+from timing import compare, device, machine, parse_arguments, verdict
 
 import subclasskit as sk
 
@@ -46,8 +46,8 @@ def baddbmm(bias, X, W):
 
 def measure(shape: tuple[int, int, int, int], backward: bool) -> dict[str, float]:
     rows, blocks, k, n = shape
-    bias, X, W = torch.randn(blocks * n), torch.randn(rows, blocks * k), torch.randn(blocks, k, n)
-    grad = torch.randn(rows, blocks * n)
+    sizes = [(blocks * n,), (rows, blocks * k), (blocks, k, n), (rows, blocks * n)]
+    bias, X, W, grad = (torch.randn(size, device=device()) for size in sizes)
 
     def job(fn, weight):
         inputs = [t.detach().requires_grad_(backward) for t in (bias, X, weight)]
@@ -80,6 +80,7 @@ def table(title: str, backward: bool) -> list[float]:
 
 
 def main() -> None:
+    parse_arguments()
     torch.manual_seed(0)
     print(f"{machine()}; float32, one thread; shapes are (rows, blocks, k, n)")
     forward = table("forward", backward=False)

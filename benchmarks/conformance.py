@@ -6,14 +6,10 @@ A cell counts the cases that passed out of those that ran, and then the failures
 import argparse
 import sys
 from importlib.metadata import version
-from pathlib import Path
 
 import torch
-from optimum import quanto
+from timing import device, parse_arguments, peer
 from torch.testing._internal.two_tensor import TwoTensor
-from torchao.quantization import Int8Tensor, PerRow
-
-sys.path.insert(0, str(Path(__file__).parent.parent))
 
 import subclasskit as sk
 from tests.samples import Flipped, Int8, LowRank, Tagged
@@ -26,12 +22,16 @@ def low_rank(dense):
 
 
 def torchao_int8(dense):
+    from torchao.quantization import Int8Tensor, PerRow
+
     if dense.dim() != 2:
         raise ValueError("matrices only")
     return Int8Tensor.from_hp(dense, PerRow())
 
 
 def quanto_int8(dense):
+    from optimum import quanto
+
     if dense.dim() != 2:
         raise ValueError("matrices only")
     scale = quanto.AbsmaxOptimizer()(dense, quanto.qint8, 0)
@@ -47,8 +47,11 @@ SUBJECTS = {
     "`Tagged(Int8)`": (lambda dense: Tagged(Int8.encode(dense)), EIGHT_BITS),
     "`LowRank` (read-only)": (low_rank, 0),
     "torch `TwoTensor`": (lambda dense: TwoTensor(dense, dense.clone()), 0),
-    "torchao int8": (torchao_int8, EIGHT_BITS),
-    "quanto int8": (quanto_int8, EIGHT_BITS),
+}
+# By distribution: the module, the column and the encoder.
+PEERS = {
+    "torchao": ("torchao", "torchao int8", torchao_int8),
+    "optimum-quanto": ("optimum.quanto", "quanto int8", quanto_int8),
 }
 
 
@@ -68,24 +71,26 @@ def main():
     parser.add_argument("--opinfo", action="store_true", help="add the OpInfo sweeps (minutes)")
     parser.add_argument("--max-samples", type=int, help="for each operator of those sweeps")
     parser.add_argument("--backend", default="aot_eager", help="for torch.compile")
-    options = vars(parser.parse_args())
+    options = vars(parse_arguments(parser))
+    if options.pop("device") != "cpu":
+        options["device"] = device()
+    peers = {name: row for name, (module, *row) in PEERS.items() if peer(module)}
+    subjects = SUBJECTS | {column: (make, EIGHT_BITS) for column, make in peers.values()}
 
     reports = []
-    for done, (name, (make, tolerance)) in enumerate(SUBJECTS.items(), 1):
-        print(f"[{done}/{len(SUBJECTS)}] {name}", file=sys.stderr)
+    for done, (name, (make, tolerance)) in enumerate(subjects.items(), 1):
+        print(f"[{done}/{len(subjects)}] {name}", file=sys.stderr)
         reports.append(sk.check(make, tolerance=tolerance, **options))
 
-    rows = [["Check", *SUBJECTS], ["---"] * (len(SUBJECTS) + 1)]
+    rows = [["Check", *subjects], ["---"] * (len(subjects) + 1)]
     for results in zip(*reports, strict=True):
         rows.append([results[0].name, *(cell(result.cases) for result in results)])
     rows.append(
         ["all", *(cell(c for result in report for c in result.cases) for report in reports)]
     )
     print("\n".join(f"| {' | '.join(row)} |" for row in rows))
-    versions = ", ".join(
-        f"{name} {version(name)}" for name in ("torch", "torchao", "optimum-quanto")
-    )
-    print(f"\n{versions}; float32 on the CPU; compiled with {options['backend']}.")
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", *peers))
+    print(f"\n{versions}; float32 on {device()}; compiled with {options['backend']}.")
 
 
 if __name__ == "__main__":

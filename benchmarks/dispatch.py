@@ -7,11 +7,10 @@ import weakref
 
 import torch
 import torch.nn.functional as F
-from timing import compare, machine, verdict
+from timing import compare, device, machine, parse_arguments, peer, verdict
 from torch import nn
 from torch.utils._python_dispatch import return_and_correct_aliasing
 from torch.utils._pytree import tree_map_only
-from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
 import subclasskit as sk
 
@@ -54,7 +53,13 @@ class ByHand(torch.Tensor):
 
     def __new__(cls, elem):
         self = torch.Tensor._make_wrapper_subclass(
-            cls, elem.shape, elem.stride(), elem.storage_offset(), None, elem.dtype
+            cls,
+            elem.shape,
+            elem.stride(),
+            elem.storage_offset(),
+            None,
+            elem.dtype,
+            device=elem.device,
         )
         self.elem = elem
         return self
@@ -91,9 +96,8 @@ def operators():
     print(f"{'':6}{'plain':>8}{'floor':>8}{'ours':>8}{'by hand':>9}{'ratio':>8}")
     kinds = {"plain": torch.clone, "floor": Empty, "ours": Tagged, "by hand": ByHand}
     for name, call in CALLS.items():
-        work = {
-            k: call(make(torch.randn(8, 8)), make(torch.zeros(8, 8))) for k, make in kinds.items()
-        }
+        a, b = torch.randn(8, 8, device=device()), torch.zeros(8, 8, device=device())
+        work = {k: call(make(a.clone()), make(b.clone())) for k, make in kinds.items()}
         plain, floor, ours, hand = (seconds * 1e6 for seconds in compare(work).values())
         ratio = hand / ours
         times = f"{plain:8.1f}{floor:8.1f}{ours:8.1f}{hand:9.1f}"
@@ -101,15 +105,17 @@ def operators():
 
 
 def linear_rule():
+    if not (torchao := peer("torchao.quantization")):
+        return
     print(
         "\nF.linear through a rule, in microseconds. Target: no slower than torchao's Int8Tensor."
     )
     for rows, width in ((1, 32), (8, 64), (16, 128)):
-        theirs = nn.Linear(width, width).requires_grad_(False)
+        theirs = nn.Linear(width, width, device=device()).requires_grad_(False)
         ours = copy.deepcopy(theirs)
-        quantize_(theirs, Int8WeightOnlyConfig(version=2))
+        torchao.quantize_(theirs, torchao.Int8WeightOnlyConfig(version=2))
         sk.wrap(ours, lambda _, w=theirs.weight: Int8(w.qdata, w.scale), "weight")
-        x = torch.randn(rows, width)
+        x = torch.randn(rows, width, device=device())
         torch.testing.assert_close(ours(x), theirs(x), rtol=0, atol=0)
         work = {m: lambda x=x, w=m.weight, b=m.bias: F.linear(x, w, b) for m in (ours, theirs)}
         a, b = (seconds * 1e6 for seconds in compare(work).values())
@@ -125,7 +131,9 @@ def training_step(model, x, compiled):
         return sk.materialize(model(x).square().mean())
 
     if compiled:
-        loss_of = torch.compile(loss_of, fullgraph=True, dynamic=False)
+        # Inductor generates no code for the second device.
+        backend = "aot_eager" if device().type == "second" else "inductor"
+        loss_of = torch.compile(loss_of, backend=backend, fullgraph=True, dynamic=False)
 
     def step():
         optimizer.zero_grad()
@@ -139,8 +147,8 @@ def compiled_step():
     print("\nA compiled training step of a 4-layer MLP, in milliseconds. Target: within 10%.")
     for batch, width in ((256, 512), (64, 256), (8, 32)):
         plain = nn.Sequential(*[m for _ in range(4) for m in (nn.Linear(width, width), nn.GELU())])
-        wrapped = sk.wrap(copy.deepcopy(plain), Tagged, "*.weight")
-        x = torch.randn(batch, width)
+        wrapped = sk.wrap(copy.deepcopy(plain.to(device())), Tagged, "*.weight")
+        x = torch.randn(batch, width, device=device())
         work = {model: training_step(model, x, compiled=True) for model in (wrapped, plain)}
         a, b = (seconds * 1e3 for seconds in compare(work, seconds=0.1).values())
         size = f"batch {batch}, width {width}"
@@ -163,9 +171,11 @@ def memory():
             copies.append(weakref.ref(dense.untyped_storage()))
             return dense
 
-    weight = nn.Parameter(Watched.encode(torch.randn(64, 64)))
+    weight = nn.Parameter(Watched.encode(torch.randn(64, 64, device=device())))
     gc.disable()
-    loss = (torch.randn(4, 64, requires_grad=True) @ weight).sin().sum() + weight[1].sum()
+    loss = (torch.randn(4, 64, device=device(), requires_grad=True) @ weight).sin().sum() + weight[
+        1
+    ].sum()
     alive = sum(ref() is not None for ref in copies)
     loss.backward()
     torch.optim.AdamW([weight]).step()
@@ -175,8 +185,8 @@ def memory():
         f"dense copies that outlived their operator: {alive} of {len(copies)} {verdict(not alive)}"
     )
 
-    model = sk.wrap(nn.Linear(8, 8), lambda t: Tagged(Int8.encode(t)), "weight")
-    step = training_step(model, torch.randn(4, 8), compiled=False)
+    model = sk.wrap(nn.Linear(8, 8, device=device()), lambda t: Tagged(Int8.encode(t)), "weight")
+    step = training_step(model, torch.randn(4, 8, device=device()), compiled=False)
     readings = []
     for steps in (1000, 10_000):
         for _ in range(steps):
@@ -191,6 +201,7 @@ def memory():
 
 
 if __name__ == "__main__":
+    parse_arguments()
     print(machine())
     operators()
     linear_rule()

@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable
 
 import torch
-from timing import compare, machine, verdict
+from timing import compare, device, machine, parse_arguments, verdict
 from torch import nn
 
 import subclasskit as sk
@@ -23,13 +23,13 @@ def stack(depth: int, width: int) -> nn.Module:
 
 class Training:
     def __init__(self, model: nn.Module, leaf: str | None) -> None:
-        self.model = copy.deepcopy(model)
+        self.model = copy.deepcopy(model).to(device())
         self.params = list(self.model.parameters())
         if leaf is not None:
             self.model = sk.FlattenParamsWrapper(self.model, leaf=leaf)
             self.params = list(self.model.flat_parameters())
         self.optimizer = torch.optim.AdamW(self.params, lr=1e-4, fused=True)
-        self.x, self.y = torch.randn(2, BATCH, model[0].in_features)
+        self.x, self.y = torch.randn(2, BATCH, model[0].in_features, device=device())
 
     def step(self) -> None:
         self.optimizer.zero_grad()
@@ -64,6 +64,7 @@ def whole_steps(depth: int, width: int, target: float) -> dict[str | None, Train
 
 
 def main() -> None:
+    parse_arguments()
     torch.manual_seed(0)
     print(f"{machine()}, batch {BATCH}")
     runs = whole_steps(100, 32, 1.25)

@@ -1,6 +1,7 @@
 """What `import subclasskit` adds to `import torch`. The target is under 100 ms.
 
 Each round is a new interpreter that imports a byte-compiled copy of the package, as pip leaves it.
+No device takes part, whichever is named.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from timing import machine, verdict
+from timing import machine, parse_arguments, verdict
 
 TARGET_MS = 100
 ROUNDS = 9
@@ -35,6 +36,7 @@ def measure(folder: str) -> list[float]:
 
 
 def main() -> None:
+    parse_arguments()
     package = Path(importlib.util.find_spec("subclasskit").origin).parent
     with tempfile.TemporaryDirectory() as folder:
         compileall.compile_dir(shutil.copytree(package, Path(folder, package.name)), quiet=1)

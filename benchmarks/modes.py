@@ -3,7 +3,7 @@
 import contextlib
 
 import torch
-from timing import compare, machine, verdict
+from timing import compare, device, machine, parse_arguments, verdict
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -42,7 +42,7 @@ STACKS = {
 
 
 def additions():
-    x = torch.ones(4)
+    x = torch.ones(4, device=device())
 
     def work():
         for _ in range(1000):
@@ -52,8 +52,8 @@ def additions():
 
 
 def training_step():
-    model = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0)
-    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 2, 16)
+    model = nn.TransformerEncoderLayer(16, 2, 32, dropout=0.0, device=device())
+    optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 2, 16, device=device())
 
     def work():
         optimizer.zero_grad()
@@ -87,6 +87,7 @@ def report(title, work):
 
 
 def main():
+    parse_arguments()
     print(machine())
     one, four = report("1000 additions, where dispatch is nearly all of the work", additions())
     print(f"  1 observer at least 1x: {verdict(one >= 1)}")

@@ -6,9 +6,10 @@ Run: python benchmarks/module_optimizer.py
 from __future__ import annotations
 
 import copy
+import functools
 
 import torch
-from timing import compare, machine, verdict
+from timing import compare, device, machine, parse_arguments, verdict
 from torch import nn
 
 import subclasskit as sk
@@ -18,6 +19,15 @@ MEMORY_TARGET, TIME_TARGET = 0.6, 1.15
 
 def peak_bytes(step, resident):
     """The most bytes alive during one step: what the allocator reports, plus `resident`."""
+    return _peak_growth(step) + sum(t.nbytes for t in resident if t.device == device())
+
+
+def _peak_growth(step):
+    if device().type != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        step()
+        return torch.accelerator.max_memory_allocated() - before
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
     events = [e for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"]
@@ -25,12 +35,12 @@ def peak_bytes(step, resident):
     for event in sorted(events, key=lambda e: e.start_ns()):
         alive += event.nbytes()
         peak = max(peak, alive)
-    return peak + sum(tensor.nbytes for tensor in resident)
+    return peak
 
 
 def measure(model, loss_of, factory, rounds):
     """Returns (ordinary, ours) for peak bytes and for seconds."""
-    twin = copy.deepcopy(model)
+    twin = copy.deepcopy(model.to(device()))
     plain, ours = factory(list(twin.parameters())), sk.ModuleOptimizer(model, factory)
 
     def ordinary():
@@ -46,7 +56,9 @@ def measure(model, loss_of, factory, rounds):
         step()  # creates the optimizer's state
         state = [tensor for own in optimizer.state.values() for tensor in own.values()]
         peaks.append(peak_bytes(step, [*net.parameters(), *state]))
-    if not all(map(torch.equal, model.parameters(), twin.parameters())):
+    # Some of a GPU's kernels add in no fixed order.
+    same = functools.partial(torch.allclose, atol=1e-5) if device().type == "cuda" else torch.equal
+    if not all(map(same, model.parameters(), twin.parameters())):
         raise SystemExit("The weights differ.")
     times = compare({"ordinary": ordinary, "ours": early}, rounds=rounds)
     return peaks, list(times.values())
@@ -68,7 +80,7 @@ def sgd(params):
 
 def mlp(name, width, batch, factory, rounds):
     model = nn.Sequential(*(m for _ in range(12) for m in (nn.Linear(width, width), nn.ReLU())))
-    x = torch.randn(batch, width)
+    x = torch.randn(batch, width, device=device())
     return report(name, model, lambda net: net(x).square().mean(), factory, rounds)
 
 
@@ -80,7 +92,7 @@ def distilgpt2():
     except (ImportError, OSError) as error:
         print(f"distilgpt2 was not run: {error}")
         return
-    tokens = torch.randint(model.config.vocab_size, (1, 32))
+    tokens = torch.randint(model.config.vocab_size, (1, 32), device=device())
 
     def loss_of(net):
         return net(tokens, labels=tokens).loss
@@ -89,6 +101,7 @@ def distilgpt2():
 
 
 def main():
+    parse_arguments()
     torch.manual_seed(0)
     torch.set_num_threads(1)
     print(machine())

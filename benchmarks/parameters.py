@@ -9,14 +9,12 @@ import os
 import statistics
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-from safetensors.torch import load_file, save_file
-from timing import compare, machine, verdict
+from timing import clock, compare, device, machine, parse_arguments, peer, verdict
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
@@ -70,8 +68,8 @@ def stack(layers: int, make: Callable[[], nn.Module]) -> nn.Module:
     return nn.Sequential(*(stack(layers // 10, make) for _ in range(10)))
 
 
-def linears(layers: int, width: int) -> nn.Module:
-    return stack(layers, lambda: nn.Linear(width, width))
+def linears(layers: int, width: int, on: torch.device | str | None = None) -> nn.Module:
+    return stack(layers, lambda: nn.Linear(width, width, device=on or device()))
 
 
 def report(name: str, time: float, base: float, most: float) -> None:
@@ -97,7 +95,7 @@ def training_step(model: nn.Module, x: torch.Tensor, foreach: bool) -> Callable[
 
 def training() -> None:
     layer = nn.TransformerEncoderLayer(64, 4, 256, dropout=0.0, batch_first=True)
-    model, x = nn.TransformerEncoder(layer, 2), torch.randn(8, 32, 64)
+    model, x = nn.TransformerEncoder(layer, 2).to(device()), torch.randn(8, 32, 64, device=device())
     for foreach in (False, True):
         seconds = compare(
             {
@@ -115,6 +113,9 @@ def training() -> None:
 
 def on_dtensor() -> None:
     """Tiny tensors on one rank, so that dispatch is all there is to time."""
+    if device().type != "cpu":
+        print("\nDTensor is timed with --device cpu only: its dispatch is the same on any device.")
+        return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     mesh, x = init_device_mesh("cpu", (1,)), torch.randn(4, 8)
@@ -142,9 +143,9 @@ def on_dtensor() -> None:
 def seconds_to_annotate(parameters: int) -> float:
     model = linears(parameters // 2, 4)
     gc.collect()
-    start = time.process_time()
+    start = clock()
     sk.annotate(model, Sharded, shard_dim=1)
-    return time.process_time() - start
+    return clock() - start
 
 
 def growth(folder: Path) -> None:
@@ -162,12 +163,15 @@ def growth(folder: Path) -> None:
 
 def overhead(title: str, layers: int, width: int, folder: Path, *, int8: bool) -> None:
     """The other side keeps the same bytes as plain tensors, through `state_dict`."""
+    from safetensors.torch import load_file, save_file
+
     print(f"\n{title}, over safetensors on the same tensors")
 
-    def their_model() -> nn.Module:
-        return stack(layers, lambda: Fields(width)) if int8 else linears(layers, width)
+    def their_model(on: torch.device | str) -> nn.Module:
+        with torch.device(on):
+            return stack(layers, lambda: Fields(width)) if int8 else linears(layers, width, on)
 
-    ours, theirs = linears(layers, width), their_model()
+    ours, theirs = linears(layers, width), their_model(device())
     ours = sk.wrap(ours, Int8.encode, "*.weight") if int8 else sk.annotate(ours, Sharded)
     our_file, their_file = folder / "ours", folder / "theirs"
     save = {
@@ -183,20 +187,21 @@ def overhead(title: str, layers: int, width: int, folder: Path, *, int8: bool) -
 
     # `compare` makes three calls before its rounds. Loaded models are kept, so that both sides get
     # fresh memory: whether the allocator recycles it would otherwise decide the result.
-    with torch.device("meta"):
-        models = [(linears(layers, width), their_model()) for _ in range(3 + 7)]
+    models = [(linears(layers, width, "meta"), their_model("meta")) for _ in range(3 + 7)]
     our_next, their_next = map(iter, zip(*models, strict=True))
     load = {
-        "ours": lambda: sk.load(next(our_next), our_file),
+        "ours": lambda: sk.load(next(our_next), our_file, device=device()),
         # Both sides read every byte; by default safetensors would only map the file.
         "theirs": lambda: next(their_next).load_state_dict(
-            load_file(their_file, backend="pread"), assign=True
+            load_file(their_file, str(device()), backend="pread"), assign=True
         ),
     }
     report("load into meta", *compare(load, rounds=7, seconds=0).values(), MOST_OVERHEAD)
 
 
 def checkpoints() -> None:
+    if not (peer("numpy") and peer("safetensors")):
+        return
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         growth(folder)
@@ -207,6 +212,7 @@ def checkpoints() -> None:
 
 
 if __name__ == "__main__":
+    parse_arguments()
     print(machine())
     training()
     on_dtensor()

@@ -1,13 +1,61 @@
-"""Side-by-side timing for the benchmarks."""
+"""Side-by-side timing for the benchmarks, and their `--device` option."""
 
 from __future__ import annotations
 
+import argparse
+import importlib
 import platform
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
 
 import torch
+
+sys.path.insert(0, str(Path(__file__).parent.parent))
+
+_device = torch.device("cpu")
+
+
+def parse_arguments(parser: argparse.ArgumentParser | None = None) -> argparse.Namespace:
+    """Adds `--device` to the benchmark's own options, and makes that device ready."""
+    global _device
+    parser = parser or argparse.ArgumentParser(description=sys.modules["__main__"].__doc__)
+    parser.add_argument("--device", default="cpu", choices=["cpu", "cuda", "second"])
+    options = parser.parse_args()
+    if options.device == "second":
+        from tests.devices import backend
+
+        _device = backend.install()
+    elif options.device == "cuda":
+        if not torch.cuda.is_available():
+            parser.error("--device cuda: torch finds no CUDA device")
+        _device = torch.device("cuda", 0)
+    return options
+
+
+def device() -> torch.device:
+    """Benchmarks name it at each tensor, because a default device would slow every call."""
+    return _device
+
+
+def peer(name: str) -> ModuleType | None:
+    """Another library, or None and a note if it is not installed."""
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        print(f"{error.name} is not installed, so what needs it is left out.", file=sys.stderr)
+        return None
+
+
+def clock() -> float:
+    """The process's CPU time, or on an accelerator the wall clock once its work is finished."""
+    if _device.type == "cpu":
+        return time.process_time()
+    torch.get_device_module(_device).synchronize(_device)
+    return time.perf_counter()
 
 
 def compare(
@@ -16,7 +64,7 @@ def compare(
     """The median seconds that one call of each function takes, on one thread.
 
     The functions take turns, each for about `seconds` a round, so a slow spell of the machine
-    falls on all of them. The clock is the process's CPU time.
+    falls on all of them.
     """
     torch.set_num_threads(1)
     repeats = {}
@@ -31,10 +79,10 @@ def compare(
 
 
 def _time(fn: Callable[[], object], repeats: int) -> float:
-    start = time.process_time()
+    start = clock()
     for _ in range(repeats):
         fn()
-    return (time.process_time() - start) / repeats
+    return (clock() - start) / repeats
 
 
 def verdict(met: bool) -> str:
@@ -42,4 +90,9 @@ def verdict(met: bool) -> str:
 
 
 def machine() -> str:
-    return f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}"
+    host = f"torch {torch.__version__}, Python {platform.python_version()}, {platform.machine()}"
+    if _device.type == "cuda":
+        return f"{host}, {torch.cuda.get_device_name(_device)} (the targets were set for a CPU)"
+    if _device.type == "second":
+        return f"{host}, the tests' second device (its times mean nothing)"
+    return host

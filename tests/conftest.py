@@ -39,9 +39,17 @@ def pytest_configure(config):
     try:
         device = importlib.import_module("tests.device")
     except backend.NoCompiler as error:
-        raise pytest.UsageError(f"--device {name}: {error}") from error
+        if os.environ.get("REQUIRE_SECOND_DEVICE"):
+            raise pytest.UsageError(f"--device {name}: {error}") from error
+        pytest.exit(f"--device {name} is skipped: {error}", returncode=0)
     if name != device.NAME:
         raise pytest.UsageError("tests.device was imported before --device was read")
+    if name != "cpu":
+        config.pluginmanager.import_plugin("tests.devices.plugin")
+    if name == "cuda":
+        # Tests compare within float32's tolerance, and some compare two runs bit for bit.
+        torch.backends.cudnn.allow_tf32 = False
+        torch.backends.cudnn.deterministic = True
     # Autograd counts the devices at its first backward. After a fake tensor, a CUDA build would
     # find one that is not there, and the tests of forked workers would depend on their order.
     torch.ones((), requires_grad=True).neg().backward()

@@ -52,10 +52,31 @@ void* host(const void* p) {
   return ((Handle*)p)->memory;
 }
 
+// One count of bytes serves both devices.
+std::mutex usage_lock;
+auto& block_sizes = *new std::map<void*, size_t>;
+c10::CachingAllocator::Stat usage;
+
+// Memory reads as NaN until it is written.
+void* new_block(size_t n) {
+  if (!n) return nullptr;
+  void* p = memset(c10::alloc_cpu(n), 0xff, n);
+  std::lock_guard g(usage_lock);
+  usage.increase(block_sizes[p] = n);
+  return p;
+}
+
+void free_block(void* p) {
+  if (!p) return;
+  std::lock_guard g(usage_lock);
+  usage.decrease(block_sizes.extract(p).mapped());
+  c10::free_cpu(p);
+}
+
 void free_handle(void* p) {
   std::lock_guard g(handle_lock);
   live_handles.erase(p);
-  c10::free_cpu(((Handle*)p)->memory);
+  free_block(((Handle*)p)->memory);
 }
 
 bool ours(const Tensor& t) { return t.defined() && t.device().type() == TYPE; }
@@ -68,15 +89,18 @@ struct Memory final : c10::DeviceAllocator {
 
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override { return {}; }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0] = usage;
+    return stats;
+  }
 
   void resetAccumulatedStats(c10::DeviceIndex) override {}
 
-  void resetPeakStats(c10::DeviceIndex) override {}
+  void resetPeakStats(c10::DeviceIndex) override { usage.reset_peak(); }
 
   c10::DataPtr allocate(size_t n) override {
-    // Memory reads as NaN until it is written.
-    void* p = n ? memset(c10::alloc_cpu(n), 0xff, n) : nullptr;
+    void* p = new_block(n);
     if (handles && p) {
       std::lock_guard g(handle_lock);
       // Objects of one size lie side by side, as in the size classes of macOS's malloc.
@@ -86,7 +110,7 @@ struct Memory final : c10::DeviceAllocator {
       live_handles.insert(handle);
       return {handle, handle, free_handle, {TYPE, current}};
     }
-    return {p ? (void*)((uintptr_t)p | TAG) : p, p, c10::free_cpu, {TYPE, current}};
+    return {p ? (void*)((uintptr_t)p | TAG) : p, p, free_block, {TYPE, current}};
   }
 
   void copy_data(void* to, const void* from, size_t n) const override {
@@ -301,12 +325,14 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& name = op.schema().name();
   const auto& formals = op.schema().arguments();
   std::optional<c10::Device> seen;
+  auto key = c10::DispatchKey::CPU;
   size_t i = 0;
   for (const auto& value : torch::jit::last(*stack, formals.size())) {
     const auto& formal = formals[i++];
     auto check = [&](const c10::IValue& v) {
       if (!v.isTensor() || !v.toTensor().defined()) return;
       const auto& t = v.toTensor();
+      if (t.is_sparse()) key = c10::DispatchKey::SparseCPU;
       bool written = formal.alias_info() && formal.alias_info()->isWrite();
       if (t.is_cpu() && ((!t.dim() && !written) || (formal.name() == "indices" && value.isList())))
         return;
@@ -331,7 +357,7 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
   // A kernel's own steps are hidden from modes, as on a real device.
   c10::impl::ExcludeDispatchKeyGuard plain(c10::python_ks | c10::autocast_dispatch_keyset);
-  at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
+  at::native::cpu_fallback(op, stack, /*error_on_views=*/true, key);
 }
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
@@ -359,7 +385,41 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("view_as_real", at::native::view_as_real);
   m.impl("view_as_complex", at::native::view_as_complex);
   for (auto* name :
-       {"convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+       {"abs", "convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+    m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());
+}
+
+// Sparse COO tensors, which the gradients of embeddings are.
+Tensor copy_sparse(const Tensor& from, const Tensor& to) {
+  return const_cast<Tensor&>(to).copy_(from);
+}
+
+TORCH_LIBRARY_IMPL(_, SparsePrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+}
+
+TORCH_LIBRARY_IMPL(aten, SparsePrivateUse1, m) {
+  m.impl("_sparse_coo_tensor_with_dims", at::native::new_with_dims_sparse);
+  m.impl("_sparse_coo_tensor_with_dims_and_tensors",
+         at::native::new_with_dims_and_tensor_sparse_symint);
+  m.impl("empty.memory_format", at::native::empty_sparse);
+  m.impl("empty_like", at::native::empty_like_sparse_coo);
+  m.impl("clone", at::native::clone_sparse);
+  m.impl("copy_", at::native::copy_sparse_wrapper_);
+  m.impl("copy_sparse_to_sparse_", at::native::copy_sparse_);
+  m.impl("_copy_from_and_resize", copy_sparse);
+  m.impl("_nnz", at::native::_nnz_sparse);
+  m.impl("_indices", at::native::_indices_sparse);
+  m.impl("_values", at::native::_values_sparse);
+  m.impl("indices", at::native::indices_sparse);
+  m.impl("values", at::native::values_sparse);
+  m.impl("sparse_dim", at::native::sparse_dim_sparse);
+  m.impl("dense_dim", at::native::dense_dim_sparse);
+  m.impl("is_coalesced", at::native::is_coalesced_sparse);
+  m.impl("_coalesced_", at::native::_coalesced_sparse_);
+  // These have a default kernel for dense tensors, which would come before the fallback.
+  for (auto* name :
+       {"add.Tensor", "add_.Tensor", "mul.Tensor", "mul_.Tensor", "div.Tensor", "div_.Tensor"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());
 }
 

@@ -53,6 +53,34 @@ def _library():
     return ctypes.CDLL(str(path))
 
 
+def _lstm_cell(input_gates, hidden_gates, cell, input_bias=None, hidden_bias=None):
+    gates = _biased(input_gates, input_bias) + _biased(hidden_gates, hidden_bias)
+    admit, forget, candidate, emit = gates.chunk(4, 1)
+    cell = forget.sigmoid() * cell + admit.sigmoid() * candidate.tanh()
+    return emit.sigmoid() * cell.tanh(), cell, gates
+
+
+def _gru_cell(input_gates, hidden_gates, hidden, input_bias=None, hidden_bias=None):
+    x, h = _biased(input_gates, input_bias), _biased(hidden_gates, hidden_bias)
+    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = x.chunk(3, 1), h.chunk(3, 1)
+    new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+    return new + (x_keep + h_keep).sigmoid() * (hidden - new), x
+
+
+def _biased(gates, bias):
+    return gates if bias is None else gates + bias
+
+
+@functools.cache
+def _register_rnn_cells():
+    """torch calls these on any accelerator, and the CPU has no kernel to fall back to."""
+    kernels = torch.library.Library("aten", "IMPL")
+    for key in ("PrivateUse1", "AutogradPrivateUse1"):
+        kernels.impl("_thnn_fused_lstm_cell", _lstm_cell, key)
+        kernels.impl("_thnn_fused_gru_cell", _gru_cell, key)
+    return kernels
+
+
 def install(*, handles=False):
     """Registers the device, for good. Call it once, before the process's first backward.
 
@@ -61,6 +89,7 @@ def install(*, handles=False):
     library = _library()
     if handles:
         library.second_use_handles()
+    _register_rnn_cells()
     module = types.ModuleType("torch.second")
     vars(module).update(
         is_available=lambda: True,

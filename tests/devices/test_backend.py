@@ -1,9 +1,12 @@
 """The device has the traits that the other tests rely on to find faults."""
 
+import gc
 import threading
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
 from tests.device import (
     DEVICE,
@@ -56,3 +59,31 @@ def test_only_handles_make_separate_tensors_seem_to_overlap():
     tensors = [torch.empty(1024, device=DEVICE) for _ in range(3)]
     a, b, c = sorted(t.data_ptr() for t in tensors)
     assert (min(b - a, c - b) < tensors[0].nbytes) == HANDLES
+
+
+def test_sparse_gradients_match_the_cpu():
+    def gradient(device):
+        weight = torch.ones(4, 2, device=device, requires_grad=True)
+        for rows in ([1, 1, 3], [0, 1]):
+            F.embedding(torch.tensor(rows, device=device), weight, sparse=True).sum().backward()
+        assert weight.grad.is_sparse and weight.grad.device == weight.device
+        return weight.grad.to_dense().tolist()
+
+    assert gradient(DEVICE) == gradient("cpu")
+
+
+def test_the_peak_of_memory_is_recorded():
+    gc.collect()
+    torch.accelerator.reset_peak_memory_stats()
+    before = torch.accelerator.memory_allocated()
+    torch.empty(1024, device=DEVICE)
+    assert torch.accelerator.memory_allocated() == before
+    assert torch.accelerator.max_memory_allocated() == before + 4096
+
+
+@pytest.mark.parametrize("cls", [nn.LSTMCell, nn.GRUCell])
+def test_rnn_cells_match_the_cpu(cls):
+    cell, x = cls(3, 4), torch.randn(2, 3)
+    expected = cell(x, cell(x))
+    cell, x = cell.to(DEVICE), x.to(DEVICE)
+    torch.testing.assert_close(cell(x, cell(x)), expected, check_device=False)

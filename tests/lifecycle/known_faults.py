@@ -36,6 +36,13 @@ KNOWN_FAULTS = [
     {"write_before_backward", "on exposed"},
     # Linking a recovered parameter between forward and backward aborts the process.
     {"extract_and_recover", "leaf=flat"},
+    # Compiling fails once a plain parameter holds a transparent wrapper as its gradient.
+    {"compile_and_accumulate", "onto gradients"},
+    # A transparent member of a buffer that is the leaf does not compile.
+    *(
+        {"compile_and_accumulate", "leaf=flat", kind}
+        for kind in ("transparent", "two transparent", "function rule")
+    ),
 ]
 
 

@@ -209,8 +209,10 @@ def evaluate(life, context, mode):
 
 
 # One compilation takes as long as dozens of whole life cycles.
-@step(lambda life: life.seed % 32 == 17)
-def compile_and_accumulate(life):
+@step(lambda life: life.seed % 32 == 17, gradients=["after zero_grad", "onto gradients"])
+def compile_and_accumulate(life, gradients):
+    if gradients == "after zero_grad":
+        life.zero_grad()
     torch.compiler.reset()
     backward_both(life, torch.compile(life.model, backend="aot_eager"))
 

@@ -11,7 +11,7 @@ from hypothesis.stateful import run_state_machine_as_test
 
 from .machine import LifeCycle, drawn
 
-EXAMPLES = 600
+EXAMPLES = 800
 STEPS_IN_A_LIFE = 8
 
 

@@ -22,9 +22,9 @@ set_data: Callable[[Any, Any], None] = bind(lambda: torch._C.TensorBase.data.__s
 get_data: Callable[[Any], Any] = bind(lambda: torch._C.TensorBase.data.__get__)  # type: ignore[attr-defined]
 
 
-def set_storage(shell: torch.Tensor, storage: torch.UntypedStorage) -> None:
+def set_storage(t: torch.Tensor, storage: torch.UntypedStorage) -> None:
     with DisableTorchDispatch():
-        torch.Tensor.set_(shell, storage, shell.storage_offset(), shell.shape, shell.stride())
+        torch.Tensor.set_(t, storage, t.storage_offset(), t.shape, t.stride())
 
 
 def as_subclass_without_state(t: torch.Tensor, cls: type) -> torch.Tensor:
@@ -74,7 +74,7 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def sharing_a_version_counter(tensors: list[torch.Tensor]) -> set[int]:
-    """The ids of those that autograd counts writes to together, such as slices of one tensor."""
+    """The ids of the tensors that share a version counter, as slices of one tensor do."""
     counted = tuple(tensor for tensor in tensors if not tensor.is_inference())
     before = [tensor._version for tensor in counted]
     with torch.autograd._unsafe_preserve_version_counter(counted):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -25,23 +26,7 @@ _UPDATES_STATISTICS = frozenset(
     }
 )
 
-_SIMPLE = frozenset(
-    f"aten::{name}{suffix}"
-    for name in (
-        "add",
-        "sub",
-        "mul",
-        "div",
-        "neg",
-        "sqrt",
-        "relu",
-        "lerp",
-        "addcmul",
-        "addcdiv",
-        "mm",
-    )
-    for suffix in ("", "_")
-)
+_SIMPLE = ("add", "sub", "mul", "div", "neg", "sqrt", "relu", "lerp", "addcmul", "addcdiv", "mm")
 
 _FOREACH_PREFIXES = (
     "aten::_foreach_",
@@ -95,7 +80,8 @@ class OpSchema:
         self.changes_metadata = torch.Tag.inplace_view in op.tags
         self.is_view = not writes and any(r.alias_info is not None for r in parsed.returns)
         # Whether its kernel surely makes no lazily conjugated or negated tensor of its own.
-        self.is_simple = self.is_view or parsed.name in _SIMPLE
+        out_of_place = parsed.name.removeprefix("aten::").removesuffix("_")
+        self.is_simple = self.is_view or out_of_place in _SIMPLE
 
         self.returns_tensors = any("Tensor" in str(r.type) for r in parsed.returns)
         # For each result, the name of the argument that it hands back, if it is one.
@@ -144,7 +130,7 @@ def overloads(target: object) -> tuple[_compat.OpOverload, ...] | None:
     It may be an overload, a packet, a custom operator, one of torch's built-in functions or
     methods that is named after a packet, or a function whose `operator` attribute is any of those.
     """
-    target = getattr(target, "operator", target) if _is_function(target) else target
+    target = getattr(target, "operator", target) if inspect.isfunction(target) else target
     target = _compat.custom_overload(target) or packet_of_builtin(target) or target
     if isinstance(target, _compat.OpOverload):
         return (target,)
@@ -163,7 +149,3 @@ def packet_of_builtin(function: object) -> _compat.OpOverloadPacket | None:
         ours = type(function) is type(torch.mm) and module.partition(".")[0] == "torch"
     packet = getattr(torch.ops.aten, getattr(function, "__name__", ""), None) if ours else None
     return packet if isinstance(packet, _compat.OpOverloadPacket) else None
-
-
-def _is_function(target: object) -> bool:
-    return type(target) is type(schema_of)

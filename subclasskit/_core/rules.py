@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
@@ -123,14 +124,7 @@ class Signature:
         return all(name in schema.names for name in self.required[len(schema.positional) :])
 
 
-_SIGNATURES: dict[Rule, Signature] = {}
-
-
-def signature_of(rule: Rule) -> Signature:
-    signature = _SIGNATURES.get(rule)
-    if signature is None:
-        signature = _SIGNATURES[rule] = Signature(rule)
-    return signature
+signature_of = functools.cache(Signature)
 
 
 def operator_rules(

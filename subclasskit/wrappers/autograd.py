@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn import Parameter
 
 from .. import _compat
 from ..errors import DispatchError
@@ -46,7 +47,7 @@ def is_recorded(tensors: Iterable[Tensor]) -> bool:
     return (backward or _compat.in_forward_ad()) and not _compat.below_autograd()
 
 
-def from_fields(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
+def _from_fields(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
     """A wrapper over these fields, outside autograd."""
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
@@ -60,16 +61,13 @@ def build(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
     if is_recorded(tensors):
         statics = {name: value for name, value in values.items() if name not in names}
         w: WrapperBase = _Build.apply(spec, statics, names, *tensors)
-        w.__dict__["_sk_live"] = dict(zip(names, tensors, strict=True))
+        w.__dict__["_sk_fields_with_history"] = dict(zip(names, tensors, strict=True))
         return w
-    return from_fields(spec, {**values, **{name: _detached(values[name]) for name in names}})
+    attached = [n for n in names if values[n].requires_grad or isinstance(values[n], Parameter)]
+    return _from_fields(spec, {**values, **{name: _detach(values[name]) for name in attached}})
 
 
-def _detached(t: Tensor) -> Tensor:
-    return _detach(t) if t.requires_grad or isinstance(t, torch.nn.Parameter) else t
-
-
-def recomputable(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+def recompute_inputs(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
     """Aliases of saved tensors, to differentiate against without running their hooks."""
     again = torch.is_grad_enabled()
     return [
@@ -78,7 +76,7 @@ def recomputable(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tens
     ]
 
 
-def pull_back(
+def input_gradients(
     outputs: Sequence[Tensor], grads: Sequence[Tensor | None], inputs: Sequence[Tensor]
 ) -> list[Tensor | None]:
     """The gradient of each input that requires one, inside a backward pass."""
@@ -99,7 +97,7 @@ class _Build(torch.autograd.Function):
         ctx: Any, spec: WrapperSpec, statics: Any, names: list[str], *tensors: Tensor
     ) -> Tensor:
         ctx.spec, ctx.statics, ctx.names = spec, statics, names
-        w = from_fields(spec, {**statics, **dict(zip(names, map(_detach, tensors), strict=True))})
+        w = _from_fields(spec, {**statics, **dict(zip(names, map(_detach, tensors), strict=True))})
         if not spec.transparent:
             ctx.meta = meta_of(w)
             ctx.save_for_backward(*tensors)
@@ -115,11 +113,11 @@ class _Build(torch.autograd.Function):
             grads = field_values(with_differentiable_fields(core))
             found = [grads[n] if need else None for n, need in zip(ctx.names, wanted, strict=True)]
             return None, None, None, *found
-        inputs = recomputable(saved, wanted)
+        inputs = recompute_inputs(saved, wanted)
         with torch.enable_grad():
             fields = dict(zip(ctx.names, inputs, strict=True))
             dense = value_of(make_wrapper(spec, ctx.meta, {**ctx.statics, **fields}))
-        return None, None, None, *pull_back([dense], [grad], inputs)
+        return None, None, None, *input_gradients([dense], [grad], inputs)
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -159,12 +157,9 @@ def unwrap(w: WrapperBase) -> Tensor:
     """The inner tensor of a transparent wrapper, differentiably."""
     if is_recorded([w]):
         return _Unwrap.apply(w)
-    return _inner_with_shared_version(w) if _may_be_saved() else getattr(w, w._sk_spec.inner)
-
-
-def _may_be_saved() -> bool:
-    """Even a tensor that needs no gradient is saved for those of the other operands."""
-    return torch.is_grad_enabled() and not _compat.below_autograd()
+    # Even a tensor that needs no gradient is saved for those of the other operands.
+    may_be_saved = torch.is_grad_enabled() and not _compat.below_autograd()
+    return _inner_with_shared_version(w) if may_be_saved else getattr(w, w._sk_spec.inner)
 
 
 def _inner_with_shared_version(w: WrapperBase) -> Tensor:
@@ -223,14 +218,14 @@ class _Decode(_SameGradient):
         return tangents[0]
 
 
-def _is_traced_from_above(w: WrapperBase) -> bool:
+def _is_opaque_to_tracer(w: WrapperBase) -> bool:
     """`torch.func`, export and `make_fx` follow operators on a wrapper, but not its fields."""
     return _compat.in_func_transform() or _compat.is_exporting() or _compat.is_tracked_by_make_fx(w)
 
 
 def decoded(w: WrapperBase) -> Tensor:
     """`value_of(w)`, differentiably."""
-    if _is_traced_from_above(w):
+    if _is_opaque_to_tracer(w):
         return _copied(w)
     return _Decode.apply(w) if is_recorded([w]) else value_of(w)
 
@@ -242,7 +237,7 @@ def _copied(w: WrapperBase) -> Tensor:
 
 def materialized(t: Tensor) -> Tensor:
     """The value through all of our layers."""
-    if isinstance(t, WrapperBase) and _is_traced_from_above(t):
+    if isinstance(t, WrapperBase) and _is_opaque_to_tracer(t):
         return _copied(t)
     if not is_recorded([t]):
         while isinstance(t, WrapperBase) and t._sk_spec.transparent:
@@ -278,7 +273,7 @@ def can_differentiate_fields(w: Tensor) -> bool:
 
 def is_as_built(w: WrapperBase) -> bool:
     """Whether `w` came straight from `build`, which kept the fields with their history."""
-    return "_sk_live" in w.__dict__ and type(w.grad_fn).__name__ == "_BuildBackward"
+    return "_sk_fields_with_history" in w.__dict__ and type(w.grad_fn).__name__ == "_BuildBackward"
 
 
 def with_differentiable_fields(w: Tensor) -> Any:
@@ -288,7 +283,7 @@ def with_differentiable_fields(w: Tensor) -> Any:
     if w._sk_spec.transparent:
         fields = {w._sk_spec.inner: unwrap(w)}
     elif is_as_built(w):
-        fields = w.__dict__["_sk_live"]
+        fields = w.__dict__["_sk_fields_with_history"]
     else:
         names = [n for n, t in tensor_fields(w).items() if t.is_floating_point() or t.is_complex()]
         fields = dict(zip(names, _Unpack.apply(w, names), strict=True))

@@ -1,13 +1,22 @@
-"""What is known about a wrapper class, as opposed to its instances."""
+"""What is known about wrapper classes, as opposed to their instances: fields, hooks and rules."""
 
 from __future__ import annotations
 
 from typing import Any, Literal, get_args
 
+import torch
+
 from .._core.fields import Field
 from .._core.protocols import OperatorRunner
+from .._core.rules import RuleTable
 
 Hook = Literal["encode", "encode_grad", "merge", "dispatch", "__post_init__"]
+aten = torch.ops.aten
+
+RULES = RuleTable()
+LINEAR = aten.linear.default
+# What `F.linear` is replaced by before dispatch sees it, with the position of the weight.
+PRODUCTS = {id(aten.mm.default): 1, id(aten.addmm.default): 2, id(aten.bmm.default): 1}
 
 
 class WrapperSpec:
@@ -37,6 +46,14 @@ class WrapperSpec:
         """Whether the class has this hook. One that it lacked may have been assigned since."""
         return hook in self.hooks or hasattr(self.cls, hook)
 
+    def has_rule(self, op: object) -> bool:
+        """Whether the class has a rule for this operator overload or Python function."""
+        return self.has_rules and any(issubclass(self.cls, r.classes) for r in RULES.rules(op))
+
+    def has_rule_or_linear(self, op: object) -> bool:
+        """Like `has_rule`, but a rule for `F.linear` counts for the products that replace it."""
+        return self.has_rule(op) or (id(op) in PRODUCTS and self.has_rule(LINEAR))
+
 
 SPECS: list[WrapperSpec] = []
 
@@ -55,7 +72,7 @@ def enable_torch_function(spec: WrapperSpec) -> None:
     if not spec.has_torch_function:
         spec.has_torch_function = True
         spec.routes.clear()
-        spec.cls.__torch_function__ = classmethod(spec.cls._sk_on_functions)
+        spec.cls.__torch_function__ = classmethod(spec.cls._sk_torch_function)
         for other in SPECS:
             if spec in other.inner_specs or issubclass(other.cls, spec.cls):
                 enable_torch_function(other)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -63,8 +63,8 @@ def unwrap_and_run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwar
         inner_args = [torch.ops.aten.alias.default(inner_args[0]), *inner_args[1:]]
 
     if spec.runs_operators:
-        carrier: Any = wrap_transparent(spec, inner_of(first), statics)
-        out = carrier._sk_run_operator(schema.op, tuple(inner_args), inner_kwargs)
+        merged: Any = wrap_transparent(spec, inner_of(first), statics)
+        out = merged._sk_run_operator(schema.op, tuple(inner_args), inner_kwargs)
     elif schema.is_simple:
         out = schema.call(*inner_args, **inner_kwargs)
     else:
@@ -74,9 +74,8 @@ def unwrap_and_run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwar
     if schema.written:
         if schema.changes_metadata and first is args[0]:
             new = wrap_transparent(spec, inner_args[0], first.__dict__)
-            set_data_from(
-                first, new if schema.name in ("set_", "resize_") else as_view_of(new, first)
-            )
+            new_storage = schema.name in ("set_", "resize_")
+            set_data_from(first, new if new_storage else as_view_of(new, first))
         elif schema.has_out:
             for w in found:
                 if meta_of(w) != meta_of(inner_of(w)):
@@ -122,9 +121,7 @@ def rewrapped(
         # An encoded operand's fields had this class too, and the result is to have it only once.
         if has_layer(t, spec) and not any(has_layer(inner_of(f), spec) for f in found):
             again = move_outermost(t, spec)
-            return wrap_transparent(
-                spec, inner_of(again), merged_statics([w, again], "an operator")
-            )
+            w = wrap_transparent(spec, inner_of(again), merged_statics([w, again], "an operator"))
         return w
 
     return map_tensors(one, out)
@@ -163,7 +160,8 @@ def order_of(spec: WrapperSpec) -> tuple[str, int]:
     return registry.name_of(spec.cls), id(spec)
 
 
-def _reordered(t: Any, layers: list[WrapperBase]) -> Any:
+def sort_layers(t: Tensor, key: Callable[[WrapperSpec], Any] = order_of) -> Any:
+    layers = sorted(transparent_layers(t), key=lambda layer: key(layer._sk_spec))
     if all(a is b for a, b in zip(layers, iter_layers(t), strict=False)):
         return t
     return wrap_like(unwrap_transparent(t), layers)
@@ -171,10 +169,4 @@ def _reordered(t: Any, layers: list[WrapperBase]) -> Any:
 
 def move_outermost(t: Tensor, spec: WrapperSpec) -> Any:
     """`t` with its layer of this class, if it has one, moved to the outside."""
-    return _reordered(
-        t, sorted(transparent_layers(t), key=lambda layer: layer._sk_spec is not spec)
-    )
-
-
-def sort_layers(t: Tensor) -> Any:
-    return _reordered(t, sorted(transparent_layers(t), key=lambda layer: order_of(layer._sk_spec)))
+    return sort_layers(t, lambda other: other is not spec)

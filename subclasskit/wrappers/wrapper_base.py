@@ -41,7 +41,7 @@ class WrapperBase(Tensor, WrapperTensor):
 
     _sk_spec: ClassVar[WrapperSpec]
     _sk_fields: ClassVar[tuple[Field, ...]]
-    _sk_on_functions: ClassVar[Callable[..., Any]]
+    _sk_torch_function: ClassVar[Callable[..., Any]]
     # True on the instance that `__post_init__` and shape inference run the user's code on.
     _sk_under_construction: bool = False
     # On a lazy view, the metadata of its base, which is the value that the fields encode.
@@ -58,7 +58,7 @@ class WrapperBase(Tensor, WrapperTensor):
 
 
 # What a wrapper keeps in its `__dict__` beside its fields and the user's own attributes.
-BOOKKEEPING = ("_sk_base", "_sk_live", "_sk_swap")
+BOOKKEEPING = ("_sk_base", "_sk_fields_with_history", "_sk_swap")
 
 
 def is_wrapper(value: object) -> TypeGuard[WrapperBase]:
@@ -241,7 +241,7 @@ def set_data_from(w: WrapperBase, other: WrapperBase) -> None:
         _compat.set_data(w, other)
     state = w.__dict__
     state.update(field_values(other))
-    state.pop("_sk_live", None)
+    state.pop("_sk_fields_with_history", None)
     state.pop("_sk_base", None)
     if other._sk_base is not None:
         state["_sk_base"] = other._sk_base

@@ -11,10 +11,10 @@ import torch
 from ..._core.op_schema import Args, Kwargs, OpSchema, overloads, schema_of
 from ..._core.rules import Rule, arguments_for
 from ...errors import DispatchError
-from ..spec import clear_routes
+from ..spec import RULES, clear_routes
 from ..wrapper_base import WrapperBase, has_foreign_torch_function
-from .rule_table import RULES
 
+Tensor = torch.Tensor
 Call = tuple[OpSchema | None, Args, Kwargs]
 
 
@@ -42,12 +42,10 @@ _OPERATORS = {
 _ANY_TENSOR = torch.empty(0, device="meta")
 _SPELLINGS = {"input": "self", "axis": "dim", "keepdims": "keepdim"}
 
-# The ids of the operators whose rules must be tried above autograd.
-_ABOVE_AUTOGRAD: set[int] = set()
 
-
-def try_above_autograd(op: object) -> None:
-    _ABOVE_AUTOGRAD.add(id(op))
+def is_above_autograd(op: Any, rule: Rule) -> bool:
+    """Whether the rule needs `__torch_function__`, as dispatch is too late for it."""
+    return rule.differentiable or inspect.isfunction(op) or schema_of(op).decompose is not None
 
 
 def clear_caches() -> None:
@@ -61,7 +59,7 @@ def clear_caches() -> None:
 def find_shortcut(function: Any, *types: type) -> Shortcut | None:
     """The only rule for a call with arguments of these types, if the types decide that."""
     ours = [(i, cls._sk_spec) for i, cls in enumerate(types) if issubclass(cls, WrapperBase)]
-    if len(ours) != 1 or not all(issubclass(cls, torch.Tensor | None) for cls in types):
+    if len(ours) != 1 or not all(issubclass(cls, Tensor | None) for cls in types):
         return None
     # Another library's class is asked after the rule declines, which only the general steps allow.
     if any(has_foreign_torch_function(cls) for cls in types if cls is not type(None)):
@@ -100,7 +98,7 @@ def is_composite(function: Any) -> bool:
 def packet_of_operator(function: object) -> Any:
     """`aten.matmul` for `Tensor.__matmul__`; anything else as it is."""
     name = getattr(function, "__name__", "")
-    if name in _OPERATORS and getattr(torch.Tensor, name) is function:
+    if name in _OPERATORS and getattr(Tensor, name) is function:
         return getattr(torch.ops.aten, _OPERATORS[name][0])
     return function
 
@@ -112,8 +110,9 @@ def _candidates(function: Any) -> tuple[tuple[OpSchema, ...], bool]:
     if inspect.isfunction(function) and hasattr(function, "operator"):
         return (), False
     found = overloads(packet_of_operator(function)) or ()
+    ruled = [op for op in found if any(is_above_autograd(op, rule) for rule in RULES.rules(op))]
     swapped = _OPERATORS.get(getattr(function, "__name__", ""), ("", False))[1]
-    return tuple(schema_of(op) for op in found if id(op) in _ABOVE_AUTOGRAD), swapped
+    return tuple(map(schema_of, ruled)), swapped
 
 
 def may_have_rule(function: Any) -> bool:
@@ -151,7 +150,7 @@ def _bound(schema: OpSchema, args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs] 
             if name not in schema.defaults:
                 return None
             values[name] = schema.defaults[name]
-        elif kind == "Tensor" and isinstance(values[name], torch.Tensor):
+        elif kind == "Tensor" and isinstance(values[name], Tensor):
             continue
         elif "List[int]" in kind and _is_int(values[name]):
             values[name] = [values[name]] * (size or 1)
@@ -171,11 +170,8 @@ def _has_type(value: object, kind: str) -> bool:
     if kind.startswith("List["):
         return isinstance(value, (list, tuple)) and all(_has_type(v, kind[5:-1]) for v in value)
     if kind in ("Tensor", "str", "bool"):
-        return isinstance(value, {"Tensor": torch.Tensor, "str": str, "bool": bool}[kind])
-    return (
-        not isinstance(value, (torch.Tensor, list, tuple, str, bool, type(None)))
-        or kind == "Device"
-    )
+        return isinstance(value, {"Tensor": Tensor, "str": str, "bool": bool}[kind])
+    return kind == "Device" or not isinstance(value, Tensor | list | tuple | str | bool | None)
 
 
 def _with_defaults(function: Any, args: Args, kwargs: Kwargs) -> Call:

@@ -9,13 +9,11 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._core.op_schema import schema_of
 from ..._core.rules import Rule, drop_default, name_of, operator_rules
 from ...errors import DefinitionError
-from ..spec import SPECS, enable_torch_function
+from ..spec import RULES, SPECS, enable_torch_function
 from ..wrapper_base import WrapperBase
-from . import overload_matching
-from .rule_table import RULES
+from .overload_matching import clear_caches, is_above_autograd, packet_of_operator
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -26,9 +24,7 @@ def implements(op: Any, *classes: type, differentiable: bool = False) -> Callabl
     The operands may come in any order. One of the two classes may be any tensor class.
     """
     tensors = all(isinstance(cls, type) and issubclass(cls, torch.Tensor) for cls in classes)
-    if not (
-        tensors and 1 <= len(classes) <= 2 and any(issubclass(c, WrapperBase) for c in classes)
-    ):
+    if not tensors or len(classes) > 2 or not any(issubclass(c, WrapperBase) for c in classes):
         raise DefinitionError(
             f"sk.implements({name_of(op)}, ...) was given the classes {classes!r}.\n"
             "Pass one or two tensor classes, at least one of them defined with @sk.tensor."
@@ -42,7 +38,7 @@ def rule_decorator(
     owner = classes[0].__name__
     if not targets:
         raise DefinitionError(f"{owner}.implements needs an operator.\nPass one, such as F.linear.")
-    targets = [overload_matching.packet_of_operator(target) for target in targets]
+    targets = [packet_of_operator(target) for target in targets]
     for target in targets:
         if operator_rules(target, lambda *args, **kwargs: None, classes) is None:
             _require_overridable(target, owner)
@@ -52,26 +48,18 @@ def rule_decorator(
             raise DefinitionError(f"A rule of {owner} is {fn!r}.\nDecorate a function.")
         _refuse_handler(fn, owner)
         pairs: list[tuple[Any, Rule]] = []
-        above_autograd: list[Any] = []
         for target in targets:
             found = operator_rules(target, fn, classes, differentiable=differentiable)
             if found is None:
                 fitted = _taking_all_arguments(fn, target)
                 found = [(target, Rule(fitted, classes, differentiable=differentiable))]
-                above_autograd.append(target)
-            else:
-                above_autograd += [
-                    op for op, _ in found if differentiable or schema_of(op).decompose
-                ]
             pairs += found
         RULES.add(pairs)
-        for op in above_autograd:
-            overload_matching.try_above_autograd(op)
-        overload_matching.clear_caches()
+        clear_caches()
         for spec in SPECS:
             if any(issubclass(cls, WrapperBase) and issubclass(spec.cls, cls) for cls in classes):
                 spec.has_rules = True
-                if above_autograd:
+                if any(is_above_autograd(op, rule) for op, rule in pairs):
                     enable_torch_function(spec)
         return fn
 

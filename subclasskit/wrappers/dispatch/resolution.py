@@ -18,22 +18,13 @@ from ..._core.rules import name_of
 from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
 from ..encoded import fallback, structural_ops
-from ..spec import WrapperSpec, clear_routes
+from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec, clear_routes
 from ..transparent import order_of, unwrap_and_run
 from ..wrapper_base import WrapperBase, inner_of, is_traced, is_wrapper, tensor_fields
-from .function_steps import cached_rule, function_rule, inner_subclass, redispatch
-from .operator_steps import (
-    Run,
-    decompose,
-    foreach_in_place,
-    is_metadata,
-    metadata,
-    outermost,
-    split_foreach,
-)
+from . import steps
 from .overload_matching import is_composite, may_have_rule
 from .rule_call import dispatch_hook, linear_rule, operator_rule
-from .rule_table import LINEAR, PRODUCTS, RULES, has_rule_for_operator
+from .steps import Run
 
 # This stage is `__torch_function__`, where a step runs as `run(function, types, args, kwargs)`.
 ABOVE = "above autograd"
@@ -67,7 +58,7 @@ class Route(NamedTuple):
 
 
 def _is_customized(spec: WrapperSpec, schema: OpSchema) -> bool:
-    return has_rule_for_operator(spec, schema.op) or spec.defines("dispatch")
+    return spec.has_rule_or_linear(schema.op) or spec.defines("dispatch")
 
 
 def _only_unwraps(spec: WrapperSpec, schema: OpSchema) -> bool:
@@ -81,15 +72,17 @@ def _is_plain_update(spec: WrapperSpec, schema: OpSchema) -> bool:
     return plain and schema.is_foreach and not schema.returned
 
 
-def _may_find_rule(spec: WrapperSpec, schema: OpSchema) -> object:
+def _tries_rules(spec: WrapperSpec, schema: OpSchema) -> bool:
     # Encoded classes are not unwrapped one by one, so the rules of all of them compete at once.
-    if spec.transparent:
-        return has_rule_for_operator(spec, schema.op)
-    return RULES.rules(schema.op) or (id(schema.op) in PRODUCTS and RULES.rules(LINEAR))
+    return not spec.transparent or spec.has_rule_or_linear(schema.op)
+
+
+def _may_find_rule(spec: WrapperSpec, schema: OpSchema) -> object:
+    return RULES.rules(schema.op) and _tries_rules(spec, schema)
 
 
 def _may_be_linear(spec: WrapperSpec, schema: OpSchema) -> object:
-    return id(schema.op) in PRODUCTS and _may_find_rule(spec, schema)
+    return id(schema.op) in PRODUCTS and RULES.rules(LINEAR) and _tries_rules(spec, schema)
 
 
 def _has_hook(spec: WrapperSpec, schema: OpSchema) -> bool:
@@ -99,18 +92,18 @@ def _has_hook(spec: WrapperSpec, schema: OpSchema) -> bool:
 # fmt: off
 STEPS: tuple[Step, ...] = (
     # Name                 Stage    For the class `c` and the operator or function `op`
-    Step("cached rule",    ABOVE,   lambda c, op: may_have_rule(op),     cached_rule),
-    Step("function rule",  ABOVE,   lambda c, op: may_have_rule(op),     function_rule),
-    Step("inner subclass", ABOVE,   lambda c, op: is_composite(op),      inner_subclass),
-    Step("redispatch",     ABOVE,   lambda c, op: True,                  redispatch),
-    Step("metadata",       EARLY,   is_metadata,                         metadata),
-    Step("fast foreach",   FAST,    _is_plain_update,                    foreach_in_place),
+    Step("cached rule",    ABOVE,   lambda c, op: may_have_rule(op),     steps.cached_rule),
+    Step("function rule",  ABOVE,   lambda c, op: may_have_rule(op),     steps.function_rule),
+    Step("inner subclass", ABOVE,   lambda c, op: is_composite(op),      steps.inner_subclass),
+    Step("redispatch",     ABOVE,   lambda c, op: True,                  steps.redispatch),
+    Step("metadata",       EARLY,   steps.is_metadata,                   steps.metadata),
+    Step("fast foreach",   FAST,    _is_plain_update,                    steps.foreach_in_place),
     Step("fast unwrap",    FAST,    _only_unwraps,                       unwrap_and_run),
-    Step("split foreach",  GENERAL, lambda c, op: op.is_foreach,         split_foreach),
+    Step("split foreach",  GENERAL, lambda c, op: op.is_foreach,         steps.split_foreach),
     Step("rule",           GENERAL, _may_find_rule,                      operator_rule, True),
     Step("linear rule",    GENERAL, _may_be_linear,                      linear_rule, True),
     Step("structural",     GENERAL, lambda c, op: not c.transparent,     structural_ops.run),
-    Step("decomposition",  GENERAL, lambda c, op: op.decompose,          decompose),
+    Step("decomposition",  GENERAL, lambda c, op: op.decompose,          steps.decompose),
     Step("dispatch hook",  GENERAL, _has_hook,                           dispatch_hook, True),
     Step("unwrap",         GENERAL, lambda c, op: c.transparent,         unwrap_and_run, True),
     Step("dense fallback", GENERAL, lambda c, op: not c.transparent,     fallback.run),
@@ -118,11 +111,11 @@ STEPS: tuple[Step, ...] = (
 # fmt: on
 
 
-def register_steps(*steps: Step, before: str) -> None:
+def register_steps(*new: Step, before: str) -> None:
     """How an `interop` module adds to the table."""
     global STEPS
     index = [step.name for step in STEPS].index(before)
-    STEPS = (*STEPS[:index], *steps, *STEPS[index:])
+    STEPS = (*STEPS[:index], *new, *STEPS[index:])
     clear_routes()
 
 
@@ -143,7 +136,7 @@ def _new_route(spec: WrapperSpec, op: Any) -> Route:
         tuple(step.run for step in early + fast),
         tuple(step.run for step in early),
         tuple(step.run for step in general),
-        tuple(outermost(step.run) if step.reorders else step.run for step in general),
+        tuple(steps.outermost(step.run) if step.reorders else step.run for step in general),
     )
     return route
 
@@ -156,11 +149,11 @@ def torch_function(
     if pending.entry:
         raise_swallowed()
     spec = cls._sk_spec
-    steps = spec.function_routes.get(function)
-    if steps is None:
-        steps = spec.function_routes[function] = [s.run for s in _filtered(spec, function, ABOVE)]
+    runs = spec.function_routes.get(function)
+    if runs is None:
+        runs = spec.function_routes[function] = [s.run for s in _filtered(spec, function, ABOVE)]
     try:
-        for run in steps:
+        for run in runs:
             if (out := run(function, types, args, kwargs or {})) is not NotImplemented:
                 return out
         return NotImplemented
@@ -186,12 +179,12 @@ def torch_dispatch(
         for run in route.early_and_fast if alone else route.early:
             if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
                 return out
-        spec, steps = (spec, route.general) if alone else _choose_class(spec, schema, args, kwargs)
+        spec, runs = (spec, route.general) if alone else _choose_class(spec, schema, args, kwargs)
         if schema.written and not schema.changes_metadata:
             _increment_field_versions(schema.targets(args, kwargs))
         # Rules and `materialize` may conjugate, which does nothing while these keys are off.
         with _compat.enable_conj_neg_keys():
-            for run in steps:
+            for run in runs:
                 if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
                     return out
         return NotImplemented

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from ... import _compat
 from ..._core.op_schema import Args, Kwargs, OpSchema, schema_of
-from ..._core.protocols import WrapperTensor
 from ..._core.pytree import leaf_tensors, map_tensors, tensors_in
-from ..._core.rules import Rule, arguments_for
+from ..._core.rules import Rule, arguments_for, name_of
 from ...errors import DispatchError
 from .. import autograd
 from ..encoded.fallback_tracking import report_fallback
 from ..encoded.meta_inference import meta_tensor
 from ..encoded.structural_ops import UNDECLARED_VIEWS
 from ..encoded.views import is_transposed, transposed, value_of
-from ..spec import WrapperSpec
+from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec
 from ..wrapper_base import (
     WrapperBase,
     as_view_of,
@@ -32,11 +32,10 @@ from ..wrapper_base import (
     with_fields,
     with_meta,
 )
-from .dense_gradient import FunctionCall, with_dense_gradient
 from .overload_matching import is_composite
-from .rule_table import LINEAR, PRODUCTS, RULES, has_rule
 
 Tensor = torch.Tensor
+FunctionCall = tuple[Any, Args, Kwargs]
 
 
 def try_rules(
@@ -54,7 +53,9 @@ def try_rules(
     # A rule reads fields, and those of a lazy view are its base's. So it gets the view's value.
     lazy = [t for t in operands if is_lazy_view(t)]
     if lazy:
-        if schema is not None and any(map(is_lazy_view, _aliased(schema, args, kwargs))):
+        # No copy can replace an operand that the call writes to or returns a view of.
+        aliased = schema and (args[:1] if schema.is_view else schema.targets(args, kwargs))
+        if any(map(is_lazy_view, aliased or ())):
             return NotImplemented
         dense = autograd.decoded if above else value_of
         args, kwargs = map_tensors(lambda t: dense(t) if is_lazy_view(t) else t, (args, kwargs))
@@ -67,9 +68,7 @@ def try_rules(
             call = map_tensors(autograd.with_differentiable_fields, call)
             out = call_rule(rule, schema, *call)
         else:
-            out = with_dense_gradient(
-                functools.partial(call_rule, rule, schema, *call), rule, above
-            )
+            out = _with_dense_gradient(rule, schema, call, above)
         if out is NotImplemented:
             continue
         if lazy and schema is not None:
@@ -79,11 +78,6 @@ def try_rules(
             return _unshared(out, tensors_in(*call), may_be_operand=True)
         return out
     return NotImplemented
-
-
-def _aliased(schema: OpSchema, args: Args, kwargs: Kwargs) -> Args:
-    """The operands that the call writes to or returns a view of, which no copy can replace."""
-    return args[:1] if schema.is_view else schema.targets(args, kwargs)
 
 
 def _classes_of(tensors: Iterable[Tensor]) -> tuple[type, ...]:
@@ -124,43 +118,38 @@ def _unshared(out: Any, operands: list[Tensor], *, may_be_operand: bool) -> Any:
 
     A function or composite operator, such as dropout in evaluation, may return an operand itself.
     """
-    theirs = {
-        _compat.memory_key(leaf)
-        for given in operands
-        for leaf in leaf_tensors(given, through=WrapperTensor)
-    }
+    theirs = {_compat.memory_key(leaf) for t in operands for leaf in leaf_tensors(t, WrapperBase)}
 
-    def apart(t: Tensor) -> Tensor:
-        if not isinstance(t, WrapperBase) or (
-            may_be_operand and any(t is given for given in operands)
-        ):
+    def unshare(t: Tensor) -> Tensor:
+        if not is_wrapper(t) or (may_be_operand and any(t is given for given in operands)):
             return t
-        own = _apart(t, theirs)
+        own = _cloning_shared(t, theirs)
         return t.clone() if own is not t and t.grad_fn is not None else own
 
-    return map_tensors(apart, out)
+    return map_tensors(unshare, out)
 
 
-def _apart(t: Tensor, theirs: set[int]) -> Tensor:
+def _cloning_shared(t: Tensor, theirs: set[int]) -> Tensor:
     if not isinstance(t, WrapperBase):
         return t.clone() if _compat.memory_key(t) in theirs else t
     held = tensor_fields(t)
-    fields = {name: _apart(field, theirs) for name, field in held.items()}
+    fields = {name: _cloning_shared(field, theirs) for name, field in held.items()}
     return t if all(fields[name] is held[name] for name in held) else with_fields(t, fields)
 
 
 def operator_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    out = try_rules(schema.op, schema, args, kwargs) if RULES.rules(schema.op) else NotImplemented
-    return out if out is NotImplemented else _as_result(schema, args, kwargs, out)
+    return _as_result(schema, args, kwargs, try_rules(schema.op, schema, args, kwargs))
 
 
 def dispatch_hook(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     out = _independent(schema, args, kwargs, spec.cls.dispatch(schema.op, args, dict(kwargs)))
-    return out if out is NotImplemented else _as_result(schema, args, kwargs, out)
+    return _as_result(schema, args, kwargs, out)
 
 
 def _as_result(schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
     """A rule's value, aliasing the operands as the operator's schema says."""
+    if out is NotImplemented:
+        return out
     if len(schema.returned) == 1 and schema.returned[0]:
         return schema.get(schema.returned[0], args, kwargs)
     if schema.is_view and schema.decompose is None:
@@ -171,17 +160,14 @@ def _as_result(schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
 def _as_views(schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
     """Gives the results of a view rule the strides and the base that such a view has."""
     base = args[0]
-    if not is_encoded(base):
-        return map_tensors(
-            lambda t: as_view_of(with_fields(t, {}), base) if is_wrapper(t) else t, out
-        )
-    metas = iter(tensors_in(schema.call(meta_tensor(meta_of(base)), *args[1:], **kwargs)))
+    on_meta = is_encoded(base) and schema.call(meta_tensor(meta_of(base)), *args[1:], **kwargs)
+    metas = iter(tensors_in(on_meta))
 
     def as_view(t: Tensor) -> Tensor:
-        meta = next(metas)
+        meta = next(metas, None)
         if not isinstance(t, WrapperBase):
             return t
-        if is_encoded(t) and not is_lazy_view(t) and t.shape == meta.shape:
+        if meta is not None and is_encoded(t) and not is_lazy_view(t) and t.shape == meta.shape:
             return as_view_of(with_meta(t, stride=torch.empty_like(meta).stride()), base)
         return as_view_of(with_fields(t, {}), base)
 
@@ -193,7 +179,7 @@ def linear_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs)
     position = PRODUCTS[id(schema.op)]
     x, right = args[position - 1 : position + 1]
     bias = args[0] if position == 2 else None
-    if not isinstance(right, WrapperBase) or not has_rule(right._sk_spec, LINEAR):
+    if not isinstance(right, WrapperBase) or not right._sk_spec.has_rule(LINEAR):
         return NotImplemented
     if any(scale != 1 for scale in kwargs.values()):
         return NotImplemented
@@ -214,7 +200,7 @@ def _transposed_from(right: WrapperBase) -> WrapperBase | None:
         # The class has its own transpose, so only the strides can tell that it was taken.
         if right.dim() != 2 or right.stride(0) >= right.stride(1):
             return None
-        if not (spec.transparent or has_rule(spec, torch.ops.aten.t.default)):
+        if not (spec.transparent or spec.has_rule(torch.ops.aten.t.default)):
             return None
         weight: Any = right.t()
         return weight if isinstance(weight, WrapperBase) and not is_lazy_view(weight) else None
@@ -225,3 +211,84 @@ def _transposed_from(right: WrapperBase) -> WrapperBase | None:
         matrix = meta._replace(shape=meta.shape[1:], stride=meta.stride[1:])
         return view_base(right) if repeated and matrix == transposed(base) else None
     return view_base(right) if is_transposed(right) else None
+
+
+def unrecorded_write(function: Any, culprit: object) -> DispatchError:
+    return DispatchError(
+        f"{name_of(function)} wrote to its argument through {culprit}, where autograd cannot "
+        "record it.\nUse the form that is not in place, or give the rule to the ATen operator."
+    )
+
+
+def _with_dense_gradient(
+    rule: Rule, schema: OpSchema | None, call: Any, above: FunctionCall
+) -> Any:
+    """The rule's value, with the gradient found by running the function again without the rule."""
+    function, args, kwargs = above
+    operands = tensors_in(args, kwargs)
+    versions = [_compat.version_of(t) for t in operands]
+    random_state = _random_state(operands)
+    with torch.no_grad():
+        out = call_rule(rule, schema, *call)
+    if out is NotImplemented:
+        return out
+    written = [t for t, old in zip(operands, versions, strict=True) if _compat.version_of(t) != old]
+    if any(t.grad_fn is not None or not t.requires_grad for t in written):
+        raise unrecorded_write(function, rule)
+    if written:
+        # Only a function that turns autograd off, as `nn.init` does, may write to a leaf.
+        return out
+    if not all(map(torch.equal, random_state, _random_state(operands))):
+        raise DispatchError(
+            f"{name_of(function)} drew random numbers in {rule}, so its gradient cannot be found "
+            "by running the function again.\nPass differentiable=True, or decline such calls."
+        )
+    values = tensors_in(out)
+    template = map_tensors(lambda _: _PLACEHOLDER, (args, kwargs))
+    again = functools.partial(_call_again, function, template, _autocast_like_now(operands[0]))
+    results = iter(_DenseGradient.apply(again, values, *operands))
+    return map_tensors(lambda _: next(results), out)
+
+
+def _random_state(operands: Sequence[Tensor]) -> list[Tensor]:
+    if any(map(_compat.is_fake, operands)):
+        return []
+    with _compat.disable_current_modes():
+        devices = {t.device for t in operands if t.device.type not in ("cpu", "meta")}
+        others = [torch.get_device_module(d).get_rng_state(d) for d in devices]
+        return [torch.get_rng_state(), *others]
+
+
+def _autocast_like_now(t: Tensor) -> Callable[[], Any]:
+    kind = t.device.type
+    if not torch.amp.is_autocast_available(kind):
+        return contextlib.nullcontext
+    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+    return functools.partial(torch.autocast, kind, dtype, enabled, False)
+
+
+# Marks where the tensors were, so that only `save_for_backward` keeps them.
+_PLACEHOLDER = torch.empty(0, device="meta")
+
+
+def _call_again(function: Any, template: Any, autocast: Any, operands: Sequence[Tensor]) -> Any:
+    left = iter(operands)
+    args, kwargs = map_tensors(lambda _: next(left), template)
+    with autocast(), _compat.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
+
+
+class _DenseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, again: Any, values: list[Tensor], *operands: Tensor) -> Any:
+        ctx.again = again
+        ctx.save_for_backward(*operands)
+        ctx.set_materialize_grads(False)
+        return tuple(torch.ops.aten.detach.default(t) for t in values)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        inputs = autograd.recompute_inputs(ctx.saved_tensors, ctx.needs_input_grad[2:])
+        with torch.enable_grad():
+            outputs = tensors_in(ctx.again(inputs))
+        return None, None, *autograd.input_gradients(outputs, grads, inputs)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 
 from ..._core.op_schema import Args, Kwargs, OpSchema
-from ..._core.protocols import WrapperTensor
 from ..._core.pytree import leaf_tensors, map_tensors, tensors_in
 from ...errors import DispatchError
 from ..spec import WrapperSpec
@@ -61,7 +60,7 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
 
 def _blank(w: WrapperBase) -> Tensor:
     # Over another library's tensor the value may be of that class too, and only decoding tells.
-    if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaf_tensors(w, through=WrapperTensor)):
+    if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaf_tensors(w, through=WrapperBase)):
         return _private_copy(w)
     return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
 

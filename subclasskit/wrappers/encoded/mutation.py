@@ -112,7 +112,7 @@ def store(w: WrapperBase, new: WrapperBase) -> None:
     held = tensor_fields(w)
     changed = {name: t for name, t in tensor_fields(new).items() if t is not held[name]}
     if len(held) > 1:
-        changed = _apart_from(w, held, changed)
+        changed = _safe_to_store(w, held, changed)
     for name, value in changed.items():
         old = held[name]
         if id(old) in _BORROWED and not _fits(value, old):
@@ -147,7 +147,7 @@ def mark_borrowed(w: WrapperBase, given: Mapping[str, Any]) -> None:
             _BORROWED[id(field)] = field
 
 
-def _apart_from(
+def _safe_to_store(
     w: WrapperBase, held: dict[str, Tensor], changed: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """The new values of fields, such that storing one of them cannot disturb another."""

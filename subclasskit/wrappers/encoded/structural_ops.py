@@ -116,16 +116,13 @@ def _copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
         return NotImplemented
     if w._sk_base is not None or source._sk_base is not None:
         # Two views that each show all of their base in the same way, as `view(-1)` does.
-        same = w._sk_base == source._sk_base and meta_of(w) == meta_of(source)
-        if not same or w._sk_base is None or not _is_dense_in(w, w._sk_base):
+        meta, base = meta_of(w), w._sk_base
+        if base is None or (meta, base) != (meta_of(source), source._sk_base):
+            return NotImplemented
+        if not _spans(meta, base) or torch.empty_like(meta_tensor(meta)).stride() != meta.stride:
             return NotImplemented
     store(w, source)
     return w
-
-
-def _is_dense_in(w: WrapperBase, base: TensorMeta) -> bool:
-    meta = meta_of(w)
-    return _spans(meta, base) and torch.empty_like(meta_tensor(meta)).stride() == meta.stride
 
 
 def _set(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:

@@ -29,11 +29,8 @@ from ..wrapper_base import (
 from .meta_inference import decode, meta_tensor
 
 Tensor = torch.Tensor
-_T, _DETACH, _ALIAS = (
-    torch.ops.aten.t.default,
-    torch.ops.aten.detach.default,
-    torch.ops.aten.alias.default,
-)
+aten = torch.ops.aten
+_T, _DETACH, _ALIAS = aten.t.default, aten.detach.default, aten.alias.default
 
 
 def value_of(w: WrapperBase) -> Tensor:

@@ -6,7 +6,10 @@ fallback would hand it a temporary copy and lose the result.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import enum
+import hashlib
+import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,19 +20,25 @@ from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors, tensors_in
 from ...errors import DispatchError
 from ..dispatch.resolution import EARLY, Step, register_steps
-from ..dispatch.rule_table import has_rule
 from ..encoded.fallback_tracking import report_fallback
 from ..encoded.mutation import require_writable
 from ..encoded.views import fully_dense
 from ..spec import WrapperSpec
-from ..wrapper_base import WrapperBase, is_encoded, is_lazy_view, static_fields, unwrap_transparent
-from .rank_agreement import deep_statics, ranks_agree
+from ..wrapper_base import (
+    WrapperBase,
+    is_encoded,
+    is_lazy_view,
+    static_fields,
+    tensor_fields,
+    unwrap_transparent,
+)
 from .resharding import copy_exactly, leaves
 
 Tensor = torch.Tensor
 
 # Waiting for one of these could block the send that the other rank is waiting for.
 _RECEIVES = frozenset(["recv_", "recv_any_source_", "irecv", "batch_p2p_ops"])
+_VALUES = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype)
 
 
 def _on_values(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -38,11 +47,9 @@ def _on_values(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) 
 
 
 def _cat(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    return (
-        NotImplemented
-        if callers.ddp_broadcast() is None
-        else _on_values(spec, schema, args, kwargs)
-    )
+    if callers.ddp_broadcast() is None:
+        return NotImplemented
+    return _on_values(spec, schema, args, kwargs)
 
 
 def _split(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -67,7 +74,7 @@ def _copy(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> An
             return target
         alike = is_encoded(source) and source._sk_spec is target._sk_spec
         sliced = alike and (is_lazy_view(target) or is_lazy_view(source))
-        if sliced and not has_rule(spec, schema.op) and copy_exactly(target, source):
+        if sliced and not spec.has_rule(schema.op) and copy_exactly(target, source):
             return target
     return NotImplemented
 
@@ -151,15 +158,48 @@ def _is_collective(spec: WrapperSpec, schema: OpSchema) -> bool:
     namespace = schema.qualified_name.partition("::")[0]
     writes = bool(schema.written) or schema.name in _RECEIVES
     communicates = namespace == "c10d" or (namespace == "_c10d_functional" and writes)
-    return communicates and not has_rule(spec, schema.op)
+    return communicates and not spec.has_rule(schema.op)
 
 
 def _only(name: str, *, encoded: bool = False, over_rules: bool = False) -> Callable[..., bool]:
     return lambda spec, schema: (
         schema.qualified_name == name
         and not (encoded and spec.transparent)
-        and (over_rules or not has_rule(spec, schema.op))
+        and (over_rules or not spec.has_rule(schema.op))
     )
+
+
+def deep_statics(t: torch.Tensor) -> list[Any]:
+    """All that is not a tensor's data: classes, static fields, and which fields are present."""
+    if not isinstance(t, WrapperBase):
+        return []
+    inner = {name: deep_statics(field) for name, field in tensor_fields(t).items()}
+    return [t._sk_spec.name, static_fields(t), inner]
+
+
+def ranks_agree(value: object, group: Any, device: torch.device) -> bool:
+    """Whether every rank of the group passed the same value. All of them get the same answer."""
+    digest = int.from_bytes(hashlib.sha256(repr(_portable(value)).encode()).digest()[:7])
+    bounds = torch.tensor([digest, -digest], device=device)
+    torch.distributed.all_reduce(bounds, torch.distributed.ReduceOp.MAX, group=group)
+    highest, minus_lowest = bounds.tolist()
+    return highest == -minus_lowest
+
+
+def _portable(value: Any) -> Any:
+    """The part of `value` that prints alike in any process, so no address and no device index."""
+    if isinstance(value, _VALUES):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [_portable(item) for item in value]
+    if isinstance(value, Mapping):
+        return sorted(repr(_portable(item)) for item in value.items())
+    if isinstance(value, (set, frozenset)):
+        return sorted(repr(_portable(item)) for item in value)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    declared = getattr(type(value), "__dataclass_fields__", ())
+    return type(value).__qualname__, [_portable(getattr(value, name, None)) for name in declared]
 
 
 register_steps(

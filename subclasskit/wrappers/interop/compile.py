@@ -12,9 +12,9 @@ import torch
 
 from ... import _compat
 from ..._core import fields, registry
-from ..dispatch.rule_table import RULES
 from ..encoded.meta_inference import device_of, infer
 from ..encoded.views import fully_dense
+from ..spec import RULES
 from ..wrapper import Wrapper, extend_wrapper
 from ..wrapper_base import (
     TensorMeta,
@@ -128,7 +128,7 @@ def set_(w: Wrapper, *args: Any, **kwargs: Any) -> Any:
     if storage.device != w.device:
         # It is the fake storage of the tensor inside, which a wrapper cannot be set to. All the
         # wrappers that are given it share one of their own instead.
-        storage = vars(storage).setdefault("_sk_shells", w.untyped_storage())
+        storage = vars(storage).setdefault("_sk_wrapper_storage", w.untyped_storage())
     if w.untyped_storage() is not storage:
         _compat.set_storage(w, storage)
     return w
@@ -140,11 +140,8 @@ def cache_key(t: Tensor) -> str:
     parts += [t.storage_offset(), t.is_conj(), t.is_neg(), t.requires_grad, t.is_inference()]
     if isinstance(t, WrapperBase):
         spec = t._sk_spec
-        parts += [
-            registry.name_of(spec.cls),
-            *flatten(t),
-            *map(cache_key, tensor_fields(t).values()),
-        ]
+        parts += [registry.name_of(spec.cls), *flatten(t)]
+        parts += map(cache_key, tensor_fields(t).values())
         # The graph has the user's code inlined, and nothing tells when that code, or what it
         # calls, has been edited. Such a graph is traced once in each process; its kernels are kept.
         if not spec.transparent or spec.has_rules or spec.defines("merge") or spec.runs_operators:

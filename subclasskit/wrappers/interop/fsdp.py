@@ -22,8 +22,8 @@ from ..wrapper_base import (
     unwrap_transparent,
     wrap_like,
 )
+from .collectives import deep_statics
 from .fsdp_splitting import GatherPlan, split
-from .rank_agreement import deep_statics
 from .resharding import leaves, with_leaves
 
 Tensor = torch.Tensor
@@ -43,7 +43,7 @@ def new_zeros(self: WrapperBase, *args: Any, **kwargs: Any) -> Any:
             f"fully_shard cannot split {request.name}, which is a view of a {core._sk_spec.name}.\n"
             "Encode the view's values as a wrapper of their own."
         )
-    shard, request.owner._sk_joint = split(core, args[0][request.dim], request)
+    shard, request.owner._sk_gather_plan = split(core, args[0][request.dim], request)
     return _Unpadded(wrap_like(shard, transparent_layers(self)), awaits_copy=shard.numel() > 0)
 
 
@@ -91,7 +91,7 @@ def pre_all_gather(self: WrapperBase) -> Callable[..., Any]:
         return core.fsdp_pre_all_gather
     frame = callers.fsdp_caller()
     owner = frame and callers.fsdp_owner(frame)
-    plan: GatherPlan | None = getattr(owner, "_sk_joint", None)
+    plan: GatherPlan | None = getattr(owner, "_sk_gather_plan", None)
     if plan is None or not is_encoded(core) or core._sk_spec is not plan.unsharded._sk_spec:
         return functools.partial(_send_values, core)
     return functools.partial(_send_fields, core, plan, distributed.fsdp_compute_dtype(owner))

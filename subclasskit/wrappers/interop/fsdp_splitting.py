@@ -14,14 +14,8 @@ import torch
 
 from ..._compat.callers import ShardRequest
 from ...errors import DispatchError
+from ..encoded import mutation
 from ..encoded.meta_inference import map_leaves
-from ..encoded.mutation import (
-    converted,
-    default_reencode,
-    encoded_like,
-    has_own_reencode,
-    is_writable,
-)
 from ..encoded.views import fully_dense
 from ..wrapper_base import (
     WrapperBase,
@@ -31,7 +25,7 @@ from ..wrapper_base import (
     tensor_fields,
     with_meta,
 )
-from .rank_agreement import deep_statics, ranks_agree
+from .collectives import deep_statics, ranks_agree
 from .resharding import Span, leaves, slicings, transplanted, with_leaves
 
 Tensor = torch.Tensor
@@ -80,7 +74,7 @@ def _split(w: WrapperBase, size: int, request: ShardRequest) -> Shard:
     name, dim = w._sk_spec.name, request.dim
     if w._sk_spec.defines("encode_grad"):
         raise _CannotSplit(f"{name} keeps its gradient encoded, and FSDP reduces dense rows")
-    if request.trainable and not is_writable(w):
+    if request.trainable and not mutation.is_writable(w):
         raise _CannotSplit(
             f"it requires grad, and {name} has no encode for an optimizer to write through"
         )
@@ -119,14 +113,14 @@ def _shape_with(w: WrapperBase, dim: int, rows: int) -> torch.Size:
 
 def _encoded(w: WrapperBase, dense: Tensor) -> WrapperBase:
     """`dense` in the class of `w`. A class's own `reencode` may count on the shape of `w`."""
-    new = default_reencode(w, dense)
+    new = mutation.default_reencode(w, dense)
     if not isinstance(new, w._sk_spec.cls) or new.shape != dense.shape:
         raise DispatchError(f"it did not return a {w._sk_spec.name} of that shape")
     values = field_values(new)
     # As after a write, a field that was a wrapper still is one.
     for name, old in tensor_fields(w).items():
         if isinstance(old, WrapperBase) and values[name] is not None:
-            values[name] = converted(old, values[name])
+            values[name] = mutation.converted(old, values[name])
     return make_wrapper(w._sk_spec, meta_of(new)._replace(dtype=dense.dtype), values)
 
 
@@ -228,7 +222,7 @@ def _try_on_random_values(w: WrapperBase, size: int, request: ShardRequest) -> b
     first, second = (_sliced(probe, span, dense.narrow(*span)) for span in spans)
     if w._sk_spec.defines("encode") and (request.trainable or w.is_meta):
         _encoded_again(probe, dense.narrow(*spans[1]))
-    if second is not None and request.trainable and has_own_reencode(w):
+    if second is not None and request.trainable and mutation.has_own_reencode(w):
         _try_own_reencode(probe, second, spans[1])
     return first is not None and second is not None
 
@@ -246,8 +240,8 @@ def _try_own_reencode(w: WrapperBase, shard: WrapperBase, span: Span) -> None:
     """Refuses unless a write does to a shard what it does to those rows of `w`."""
     name, dense = w._sk_spec.name, fully_dense(w)
     try:
-        wanted = fully_dense(encoded_like(w, dense)).narrow(*span)
-        error = _error(encoded_like(shard, dense.narrow(*span).clone()), wanted)
+        wanted = fully_dense(mutation.encoded_like(w, dense)).narrow(*span)
+        error = _error(mutation.encoded_like(shard, dense.narrow(*span).clone()), wanted)
     except Exception as failure:
         raise _CannotSplit(f"{name}.reencode failed on a shard ({failure})") from failure
     if error > _ROUNDING:
@@ -263,8 +257,8 @@ def _empty(like: WrapperBase | None, dim: int) -> WrapperBase | None:
     empty = with_meta(with_leaves(like, none), shape=shape)
     try:
         dense = fully_dense(empty)
-        if is_writable(empty):
-            encoded_like(empty, dense)
+        if mutation.is_writable(empty):
+            mutation.encoded_like(empty, dense)
     except Exception as failure:
         raise _CannotSplit(
             f"some ranks get no rows, and the class fails on such a shard ({failure})"

@@ -15,19 +15,14 @@ from typing import NamedTuple
 import torch
 
 from ... import _compat
-from ..._core.protocols import WrapperTensor
 from ..._core.pytree import leaf_tensors
 from ..encoded.meta_inference import map_leaves
 from ..encoded.views import fully_dense
-from ..wrapper_base import (
-    WrapperBase,
-    meta_of,
-    view_base,
-)
+from ..wrapper_base import WrapperBase, meta_of, view_base
 
 Tensor = torch.Tensor
 # Another library's tensor in a field is sent and sliced as one tensor.
-leaves = functools.partial(leaf_tensors, through=WrapperTensor)
+leaves = functools.partial(leaf_tensors, through=WrapperBase)
 
 
 class Span(NamedTuple):

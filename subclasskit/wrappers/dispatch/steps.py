@@ -1,19 +1,23 @@
-"""The steps that run above autograd, for rules whose operator dispatch would never see."""
+"""The steps of the resolution order, less those in `rule_call`, `transparent` and `encoded`.
+
+Those that run above autograd come first. They serve rules whose operator dispatch would never see.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from ... import _compat
-from ..._core.op_schema import Args, Kwargs
+from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors, tensors_in
 from ..._core.rules import name_of
 from ...errors import DispatchError
-from .. import autograd, transparent
-from ..spec import WrapperSpec
+from .. import autograd
+from ..spec import LINEAR, RULES, WrapperSpec
+from ..transparent import merged_statics, move_outermost, sort_layers
 from ..wrapper_base import (
     WrapperBase,
     has_foreign_torch_function,
@@ -21,16 +25,16 @@ from ..wrapper_base import (
     is_lazy_view,
     is_wrapper,
     iter_layers,
+    static_fields,
     transparent_layers,
     unwrap_transparent,
 )
-from .dense_gradient import unrecorded_write
 from .overload_matching import find_shortcut, match
-from .rule_call import call_rule, try_rules
-from .rule_table import LINEAR, RULES, has_rule
+from .rule_call import call_rule, operator_rule, try_rules, unrecorded_write
 
 Tensor = torch.Tensor
 _T = torch.ops.aten.t.default
+Run = Callable[[WrapperSpec, OpSchema, Args, Kwargs], Any]
 
 
 def cached_rule(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -104,16 +108,16 @@ def _can_be_unwrapped(w: WrapperBase) -> bool:
 
 
 def _has_differentiable_rule(key: object, operands: Sequence[Tensor]) -> bool:
-    """Whether an operand has one. That of an absent class must not move rules above autograd."""
+    """Only the operands' classes count: another class's rule must not change how theirs run."""
     layers = [layer for t in operands for layer in iter_layers(t)]
     rules = [rule for rule in RULES.rules(key) if rule.differentiable]
     return any(isinstance(layer, rule.classes) for rule in rules for layer in layers)
 
 
 def _refuse_transform(function: Any, key: object, operands: Sequence[Tensor]) -> None:
-    """An encoded wrapper's rule is a short cut to its dense result; no other may be left out."""
+    """An encoded wrapper's rule may be skipped, as it gives the dense result. No other may."""
     for layer in (layer for t in operands for layer in transparent_layers(t)):
-        if has_rule(layer._sk_spec, key):
+        if layer._sk_spec.has_rule(key):
             raise DispatchError(
                 f"torch.func cannot transform {name_of(function)} through the rule of "
                 f"{layer._sk_spec.name}.\nGive the rule to the ATen operators that it is made of."
@@ -123,9 +127,9 @@ def _refuse_transform(function: Any, key: object, operands: Sequence[Tensor]) ->
 def _class_around_rule(key: object, operands: Sequence[Tensor]) -> WrapperSpec | None:
     """A transparent class that hides a rule for this call, and can be unwrapped to reach it."""
     for t in operands:
-        if isinstance(t, WrapperBase) and t._sk_spec.transparent and not has_rule(t._sk_spec, key):
+        if isinstance(t, WrapperBase) and t._sk_spec.transparent and not t._sk_spec.has_rule(key):
             for layer in iter_layers(t):
-                ruled = has_rule(layer._sk_spec, key)
+                ruled = layer._sk_spec.has_rule(key)
                 if ruled and (_can_be_unwrapped(t) or layer._sk_spec.transparent):
                     return t._sk_spec
     return None
@@ -143,7 +147,7 @@ def _call_unwrapped(spec: WrapperSpec, function: Any, args: Args, kwargs: Kwargs
         return t
 
     args, kwargs = map_tensors(unwrap, (args, kwargs))
-    statics = transparent.merged_statics([w for _, w in found.values()], name_of(function))
+    statics = merged_statics([w for _, w in found.values()], name_of(function))
     statics = {name: statics[name] for name in spec.static_names}
     versions = [(t, _compat.version_of(t)) for t, _ in found.values() if t.grad_fn is not None]
     out = function(*args, **kwargs)
@@ -163,18 +167,121 @@ def _is_better_left_to_dispatch(
         return False
     # A mode must see the same operators whether or not autograd is recording.
     if not _compat.user_modes():
-        needed = (
-            outer is not None or _compat.is_any_autocast_enabled() or autograd.is_recorded(operands)
-        )
+        needed = outer or _compat.is_any_autocast_enabled() or autograd.is_recorded(operands)
         if not needed or _compat.below_autograd():
             return False
-    if is_encoded(x) or has_rule(weight._sk_spec, _T):
+    if is_encoded(x) or weight._sk_spec.has_rule(_T):
         return False
     layers = [layer for t in operands if transparent_layers(t) for layer in iter_layers(t)]
-    if any(layer is not weight and has_rule(layer._sk_spec, LINEAR) for layer in layers):
+    if any(layer is not weight and layer._sk_spec.has_rule(LINEAR) for layer in layers):
         return False
     rules = [rule for rule in RULES.rules(LINEAR) if isinstance(weight, rule.classes)]
-    followed = any(rule.differentiable for rule in rules) and autograd.can_differentiate_fields(
-        weight
+    differentiable = any(rule.differentiable for rule in rules)
+    return not (differentiable and autograd.can_differentiate_fields(weight))
+
+
+def _any_layer_has_rule(tensors: Sequence[Tensor], op: object) -> bool:
+    return any(layer._sk_spec.has_rule(op) for t in tensors for layer in iter_layers(t))
+
+
+def is_metadata(spec: WrapperSpec, schema: OpSchema) -> bool:
+    names = ("aten::is_same_size", "aten::_has_compatible_shallow_copy_type", "aten::set_")
+    return schema.qualified_name in names
+
+
+def metadata(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Answers the operators that read no values, and refuses a wrapper's storage as a source."""
+    if schema.name == "is_same_size":
+        return args[0].shape == args[1].shape
+    if schema.name != "set_":
+        # `plain.data = wrapper` asks this, but only below autograd does the question get here.
+        return is_wrapper(args[0]) or not is_encoded(unwrap_transparent(args[1]))
+    if "Storage" in schema.types:
+        try:
+            args[1].data_ptr()
+        except RuntimeError as error:
+            raise DispatchError(
+                f"{schema.op} was given the storage of a wrapper, which holds no data.\n"
+                "Pass the wrapper itself, or the storage of one of its fields."
+            ) from error
+    return NotImplemented
+
+
+def decompose(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Runs a composite operator as the operators that it is made of, as autograd would have."""
+    # It stays in one piece for an inner rule, unless the outer class has rules for the parts.
+    passes_on = spec.transparent and not (spec.has_rules or schema.is_view)
+    if passes_on and _any_layer_has_rule(tensors_in(args, kwargs), schema.op):
+        return NotImplemented
+    return schema.decompose(*args, **kwargs)  # type: ignore[misc]
+
+
+def outermost(run: Run) -> Run:
+    """`run`, with its class moved outermost on each operand, and the results' layers sorted."""
+
+    def step(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+        operands = tensors_in(args, kwargs)
+        if not (schema.changes_metadata or schema.has_out):
+            args, kwargs = map_tensors(lambda t: move_outermost(t, spec), (args, kwargs))
+        out = run(spec, schema, args, kwargs)
+        if out is NotImplemented:
+            return out
+        if not schema.written:
+            return map_tensors(sort_layers, out)
+        originals = dict(zip(map(id, tensors_in(args, kwargs)), operands, strict=True))
+        return map_tensors(lambda t: originals.get(id(t), t), out)
+
+    return step
+
+
+def foreach_in_place(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """An optimizer's step, in one pass if its wrappers are all alike and around plain tensors."""
+    first, unwrapped = None, []
+    for arg in args:
+        if isinstance(arg, (list, tuple)):
+            arg = list(arg)
+            for index, t in enumerate(arg):
+                if isinstance(t, WrapperBase):
+                    state = t.__dict__
+                    first = first or state
+                    if t._sk_spec is not spec or type(state[spec.inner]) is not Tensor:
+                        return NotImplemented
+                    for name in spec.static_names:
+                        if state[name] is not first[name]:
+                            return NotImplemented
+                    arg[index] = state[spec.inner]
+        unwrapped.append(arg)
+    if any(map(is_wrapper, (*args, *kwargs.values()))):
+        return NotImplemented
+    with _compat.enable_conj_neg_keys():
+        return schema.call(*unwrapped, **kwargs)
+
+
+def split_foreach(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """Splits a foreach or fused operator, so that each tensor meets its own rules and fields.
+
+    That also keeps no more than one dense copy alive. NotImplemented leaves it in one piece.
+    """
+    wrappers = list(filter(is_wrapper, tensors_in(args, kwargs)))
+    spec, statics = wrappers[0]._sk_spec, static_fields(wrappers[0])
+    if _any_layer_has_rule(wrappers, schema.op):
+        out = NotImplemented if spec.transparent else operator_rule(spec, schema, args, kwargs)
+        if out is not NotImplemented or spec.transparent:
+            return out
+    lists = [arg for arg in args if isinstance(arg, (list, tuple)) and arg]
+    alike = spec.transparent and not spec.has_rules
+    alike = alike and all(
+        w._sk_spec is spec and all(w.__dict__[name] is value for name, value in statics.items())
+        for w in wrappers
     )
-    return not followed
+    # A result for a plain tensor in the list must stay plain.
+    if alike and (schema.written or all(isinstance(t, WrapperBase) for t in lists[0])):
+        return NotImplemented
+    if schema.loop is not None:
+        return schema.loop(*args, **kwargs)
+    if len(lists[0]) == 1 or schema.returned:
+        return NotImplemented
+    for index in range(len(lists[0])):
+        one = [arg[index : index + 1] if isinstance(arg, (list, tuple)) else arg for arg in args]
+        schema.call(*one, **kwargs)
+    return None

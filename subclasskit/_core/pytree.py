@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import operator
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -119,10 +120,13 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
         return {key: map_tensors(fn, item) for key, item in tree.items()}
     if isinstance(tree, Tensor):
         return fn(tree)
-    # Any other container keeps its identity unless it holds a tensor.
-    if not tensors_by_path(tree):
+    # Any other container may be a user's object with state, so it is copied only if it must be.
+    old = tensors_by_path(tree).values()
+    new = [fn(tensor) for tensor in old]
+    if all(map(operator.is_, old, new)):
         return tree
-    return tree_map(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, tree)
+    left = iter(new)
+    return tree_map(lambda leaf: next(left) if isinstance(leaf, Tensor) else leaf, tree)
 
 
 def inner_tensors(tensor: Tensor) -> dict[str, Tensor]:

@@ -57,3 +57,8 @@ def test_a_container_that_holds_itself_is_entered_once():
 
 def test_only_exact_equality_tells_types_apart():
     assert equal([1], [1.0]) and not equal([1], [1.0], exact=True)
+
+
+def test_an_object_whose_tensors_stay_is_not_copied():
+    box = Box(torch.ones(1))
+    assert map_tensors(lambda t: t, [box])[0] is box

@@ -46,6 +46,9 @@ class WrapperBase(Tensor, WrapperTensor):
     _sk_under_construction: bool = False
     # On a lazy view, the metadata of its base, which is the value that the fields encode.
     _sk_base: TensorMeta | None = None
+    # On a wrapper that `sk.expose` has built for one use. It is called with what the wrapper is
+    # about to become, so that the model's parameters follow, and may refuse.
+    _sk_on_assign: Callable[[WrapperBase], None] | None = None
 
     def _sk_inner_tensors(self) -> dict[str, Tensor]:
         return tensor_fields(self)
@@ -58,7 +61,7 @@ class WrapperBase(Tensor, WrapperTensor):
 
 
 # What a wrapper keeps in its `__dict__` beside its fields and the user's own attributes.
-BOOKKEEPING = ("_sk_base", "_sk_fields_with_history", "_sk_swap")
+BOOKKEEPING = ("_sk_base", "_sk_fields_with_history", "_sk_on_assign", "_sk_swap")
 
 
 def is_wrapper(value: object) -> TypeGuard[WrapperBase]:
@@ -237,6 +240,8 @@ def as_view_of(view: WrapperBase, base: Tensor) -> WrapperBase:
 
 def set_data_from(w: WrapperBase, other: WrapperBase) -> None:
     """Gives `w` the metadata and fields of `other`, a wrapper of the same class."""
+    if w._sk_on_assign is not None:
+        w._sk_on_assign(other)
     with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
         _compat.set_data(w, other)
     state = w.__dict__

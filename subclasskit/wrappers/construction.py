@@ -1,0 +1,137 @@
+"""What calling a wrapper class does, and assigning to one of its tensor fields."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _compat
+from .._core import fields
+from .._core.op_schema import Args, Kwargs
+from ..errors import ArgumentError, DefinitionError
+from . import autograd
+from .encoded.meta_inference import shapeless
+from .spec import WrapperSpec
+from .wrapper_base import (
+    WrapperBase,
+    attributes_of,
+    can_wrap,
+    field_values,
+    is_traced,
+    set_data_from,
+    with_fields,
+    wrap_transparent,
+)
+
+Tensor = torch.Tensor
+
+
+def construct(cls: type[WrapperBase], args: Args, kwargs: Kwargs) -> WrapperBase:
+    spec = vars(cls).get("_sk_spec")
+    if spec is None:
+        raise DefinitionError(
+            f"{cls.__name__} derives from a wrapper class but has not been defined as one.\n"
+            "Decorate it with @sk.tensor."
+        )
+    values = fields.bind(spec.name, spec.fields, args, kwargs)
+    _check_values(spec, values)
+    if spec.defines("__post_init__"):
+        values = _post_init(spec, values)
+        _check_values(spec, values)
+
+    tensors = {name: values[name] for name in spec.tensor_names if values[name] is not None}
+    if not tensors:
+        raise ArgumentError(
+            f"Every tensor field of {spec.name} is None, so it has no device.\nPass at least one."
+        )
+    if autograd.is_recorded(tensors.values()):
+        # A write to the wrapper would change the value of a field but not its history.
+        values |= {name: t.clone() for name, t in tensors.items() if not _is_made_of_leaves(t)}
+    return autograd.build(spec, values)
+
+
+def _is_made_of_leaves(t: Tensor) -> bool:
+    """Such a field is not copied, so a write reaches the parameters of nested exposed wrappers."""
+    if t.grad_fn is None:
+        return True
+    built = isinstance(t, WrapperBase) and autograd.is_as_built(t)
+    return built and all(map(_is_made_of_leaves, t.__dict__["_sk_fields_with_history"].values()))
+
+
+def _post_init(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
+    """The fields after the user's `__post_init__`."""
+    # An encoded wrapper has no shape yet: the hook may be there to reject these very fields.
+    w: Any = shapeless(spec, values)
+    if spec.transparent and len(values) == len(spec.names):
+        w = wrap_transparent(spec, values[spec.inner], values)
+        w._sk_under_construction = True
+    w.__post_init__()
+    for name in spec.names:
+        if name not in w.__dict__:
+            raise DefinitionError(
+                f"{spec.name}.__post_init__ did not set `{name}`, which has init=False.\n"
+                "Set it there, or give it a default."
+            )
+    for name in attributes_of(w):
+        if name != "_sk_under_construction":
+            raise DefinitionError(
+                f"{spec.name}.__post_init__ set `{name}`, which is not a field, so a view, a cast "
+                "or a parameter would lack it.\nDeclare it with dataclasses.field(init=False), or "
+                "make it a property."
+            )
+    return field_values(w)
+
+
+def replace_field(w: WrapperBase, name: str, value: Any) -> None:
+    """What `w.field = value` does for a tensor field. Views of `w` keep the old one."""
+    spec = w._sk_spec
+    _check_values(spec, {name: value})
+    if value is not None and autograd.is_recorded([value]) and not is_traced(value):
+        raise ArgumentError(
+            f"{spec.name}.{name} was assigned a tensor that requires grad, which no gradient would "
+            f"reach.\nBuild a new {spec.name} from it, use sk.expose, or assign its `.detach()`."
+        )
+    if spec.transparent and not is_traced(value):
+        set_data_from(w, wrap_transparent(spec, value, w.__dict__))
+    elif w._sk_on_assign is not None:
+        w._sk_on_assign(with_fields(w, {name: value}))
+    w.__dict__[name] = value
+    w.__dict__.pop("_sk_fields_with_history", None)
+
+
+def _is_or_lists_tensor(value: Any) -> bool:
+    """Any other object is the user's own, such as a configuration, and may hold what it likes."""
+    if isinstance(value, list | tuple):
+        return any(map(_is_or_lists_tensor, value))
+    return isinstance(value, Tensor)
+
+
+def _check_values(spec: WrapperSpec, values: Mapping[str, Any]) -> None:
+    for field in spec.fields:
+        if field.name not in values:
+            continue
+        value, name = values[field.name], f"{spec.name}.{field.name}"
+        if not field.is_tensor:
+            if _is_or_lists_tensor(list(value.values()) if isinstance(value, dict) else value):
+                raise ArgumentError(
+                    f"{name} was given a tensor, but it is a static field, which casts, moves and "
+                    "gradients would pass by.\nDeclare it as torch.Tensor, or pass a number."
+                )
+        elif not isinstance(value, Tensor):
+            if value is not None or not field.is_optional:
+                raise ArgumentError(
+                    f"{name} is a tensor field, but was given a {type(value).__name__}.\n"
+                    "Pass a torch.Tensor."
+                )
+        elif _compat.is_functorch_wrapped(value):
+            raise ArgumentError(
+                f"{name} was given a tensor that torch.func is transforming, and the transform "
+                f"cannot see inside a wrapper.\nBuild the {spec.name} first and pass it in."
+            )
+        elif spec.transparent and not can_wrap(value):
+            raise ArgumentError(
+                f"{name} was given a sparse, nested or quantized tensor, which has no strides for "
+                f"{spec.name} to show.\nDefine materialize, so that the wrapper is an encoded one."
+            )

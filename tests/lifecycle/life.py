@@ -25,7 +25,7 @@ class Life:
 
     def features(self, name=None):
         """Words for what the model is made of, and with "on " for what the weight `name` is."""
-        words = {self.ties, self.optimizer_name, self.stepped}
+        words = {DEVICE.type, self.ties, self.optimizer_name, self.stepped}
         words |= {f"leaf={self.flat}", "flat"} if self.flat else set()
         words |= {"attention"} if self.net.attends else set()
         weights = list(self.twin.weights.values())

@@ -147,6 +147,20 @@ class Columns:
         return cls(dense.t().neg().contiguous())
 
 
+@sk.tensor(name="lifecycle.Spaced")
+class Spaced:
+    """Stands for a tensor with gaps in its memory."""
+
+    doubled: torch.Tensor
+
+    def materialize(self):
+        return self.doubled[..., ::2]
+
+    @classmethod
+    def encode(cls, dense):
+        return cls(dense.repeat_interleave(2, -1))
+
+
 @sk.tensor(name="lifecycle.Rounded")
 class Rounded:
     codes: torch.Tensor
@@ -244,6 +258,7 @@ STACKS = {
         ),
         names=MATRICES,
     ),
+    "with gaps": encoded(Spaced.encode, names=("inner.weight", "head.weight")),
     "lossy": encoded(Rounded.encode, rounding=GRID / 2),
     "read-only": encoded(lambda dense: ReadOnly(-dense), writable=False),
     "transparent around encoded": encoded(

@@ -39,7 +39,7 @@ KNOWN_FAULTS = [
     # Compiling fails once a plain parameter holds a transparent wrapper as its gradient.
     {"compile_and_accumulate", "onto gradients"},
     # Attention picks its kernel by the wrapper's strides, and the kernel gets other ones.
-    {"attention", "with gaps"},
+    {"attend_to_wrapper", "with gaps"},
     # A block-diagonal product ignores autocast on the second device.
     *({"autocast", "second", kind} for kind in ("block-diagonal", "encoded blocks")),
     # A transparent member of a buffer that is the leaf does not compile.

@@ -208,6 +208,15 @@ def evaluate(life, context, mode):
     assert_matches("the output", *results)
 
 
+@step(kind=["transparent", "encoded", "encoded around encoded", "with gaps"])
+def attend_to_wrapper(life, kind):
+    """The network's keys are a view of a weight. These reach the kernel as they were built."""
+    queries, keys = life.random(2, 1, 1, 4, 4)
+    attend = nn.functional.scaled_dot_product_attention
+    wrapped = STACKS[kind].wrap(keys.clone())
+    assert_matches("attention", attend(queries, wrapped, keys), attend(queries, keys, keys))
+
+
 # One compilation takes as long as dozens of whole life cycles.
 @step(lambda life: life.seed % 32 == 17, gradients=["after zero_grad", "onto gradients"])
 def compile_and_accumulate(life, gradients):

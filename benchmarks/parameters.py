@@ -189,6 +189,9 @@ def overhead(title: str, layers: int, width: int, folder: Path, *, int8: bool) -
     # fresh memory: whether the allocator recycles it would otherwise decide the result.
     models = [(linears(layers, width, "meta"), their_model("meta")) for _ in range(3 + 7)]
     our_next, their_next = map(iter, zip(*models, strict=True))
+    if device().type == "second":
+        print("  load into meta is left out: safetensors does not know this device")
+        return
     load = {
         "ours": lambda: sk.load(next(our_next), our_file, device=device()),
         # Both sides read every byte; by default safetensors would only map the file.

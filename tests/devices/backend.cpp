@@ -384,9 +384,18 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("unfold", at::native::unfold);
   m.impl("view_as_real", at::native::view_as_real);
   m.impl("view_as_complex", at::native::view_as_complex);
-  for (auto* name :
-       {"abs", "convolution", "convolution_backward", "native_layer_norm", "native_group_norm"})
+  for (auto* name : {"abs", "mse_loss", "convolution", "convolution_backward", "native_layer_norm",
+                     "native_group_norm"})
     m.impl(name, torch::CppFunction::makeFromBoxedFunction<&fallback>());
+}
+
+// A copy resolves these bits itself. Their fallbacks would resolve them by a copy, without end.
+TORCH_LIBRARY_IMPL(aten, Conjugate, m) {
+  m.impl("_copy_from", torch::CppFunction::makeFallthrough());
+}
+
+TORCH_LIBRARY_IMPL(aten, Negative, m) {
+  m.impl("_copy_from", torch::CppFunction::makeFallthrough());
 }
 
 // Sparse COO tensors, which the gradients of embeddings are.

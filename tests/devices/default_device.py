@@ -18,7 +18,7 @@ class DefaultDevice(DeviceContext):
         if func not in _device_constructors() or kwargs.get("device") is not None:
             return func(*args, **kwargs)
         # A module's constructor passes on `device=None`.
-        if "device" not in kwargs and not torch.compiler.is_compiling() and not _called_by_test():
+        if "device" not in kwargs and not torch.compiler.is_compiling() and _is_internal_call():
             return func(*args, **kwargs)
         generator = kwargs.get("generator")
         if generator is not None and generator.device.type != self.device.type:
@@ -31,8 +31,9 @@ class DefaultDevice(DeviceContext):
         return func(*args, **{**kwargs, "device": self.device})
 
 
-def _called_by_test():
+def _is_internal_call():
+    """Whether the package or torch made the call, as an optimizer does for its step count."""
     frame = sys._getframe(2)
     while frame.f_code.co_name == "__torch_function__":
         frame = frame.f_back
-    return frame.f_globals.get("__name__", "").startswith("tests.")
+    return frame.f_globals.get("__name__", "").partition(".")[0] in ("subclasskit", "torch")

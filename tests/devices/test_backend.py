@@ -87,3 +87,9 @@ def test_rnn_cells_match_the_cpu(cls):
     expected = cell(x, cell(x))
     cell, x = cell.to(DEVICE), x.to(DEVICE)
     torch.testing.assert_close(cell(x, cell(x)), expected, check_device=False)
+
+
+def test_conjugate_and_negative_views_are_resolved():
+    x = torch.tensor([1 + 2j], device=DEVICE).conj()
+    assert (x * 2).tolist() == [2 - 4j]
+    assert (x.imag * 2).tolist() == [-4]

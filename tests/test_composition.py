@@ -92,7 +92,7 @@ def reloaded(model, path):
     sk.save(model, path / "model.safetensors")
     with torch.device("meta"):
         fresh = Tied()
-    sk.load(fresh, path / "model.safetensors")
+    sk.load(fresh, path / "model.safetensors", device=torch.get_default_device())
     return fresh
 
 
@@ -292,7 +292,7 @@ def test_a_field_that_wrappers_share_is_exposed_as_a_tie(tmp_path):
     sk.save(model, tmp_path / "model.safetensors")
     with torch.device("meta"):
         loaded = build()
-    sk.load(loaded, tmp_path / "model.safetensors")
+    sk.load(loaded, tmp_path / "model.safetensors", device=torch.get_default_device())
 
     shared, a, b = plain = [nn.Parameter(p.detach().clone()) for p in model.parameters()]
     (x @ (shared @ a).t() @ (shared @ b).t()).square().sum().backward()

@@ -18,6 +18,8 @@ REQUIRED = {"hypothesis", "pytest", "subclasskit", "tests", "torch"}
 
 @functools.cache
 def _names_its_device(path):
+    if selection.is_listed(selection.NAMING_THEIR_DEVICE, path.relative_to(TESTS).as_posix()):
+        return True
     return bool(re.search(r"^from tests(\.device import| import device\b)", path.read_text(), re.M))
 
 
@@ -61,7 +63,9 @@ def pytest_ignore_collect(collection_path):
     # pytest does not ask about a file that the command line names, so any file can be tried.
     if collection_path.match("test_*.py") and collection_path.is_relative_to(TESTS):
         file = collection_path.relative_to(TESTS).as_posix()
-        if not selection.is_sensitive(file) and not _names_its_device(collection_path):
+        if not selection.is_listed(selection.SENSITIVE, file) and not _names_its_device(
+            collection_path
+        ):
             return True
     return None
 
@@ -75,6 +79,10 @@ def pytest_collection_modifyitems(items):
         test = item.nodeid.removeprefix("tests/")
         if reason := selection.reason_in(selection.CPU_ONLY, test):
             item.add_marker(pytest.mark.skip(reason=f"CPU only: {reason}"))
+        elif DEVICE.type == "second" and (
+            reason := selection.reason_in(selection.NOT_ON_SECOND, test)
+        ):
+            item.add_marker(pytest.mark.skip(reason=f"not on the second device: {reason}"))
         elif reason := selection.reason_in(selection.KNOWN_FAULTS, test):
             item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
 

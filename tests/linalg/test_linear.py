@@ -11,7 +11,7 @@ from tests.linalg.oracles import assert_same_gradients, plus_eye, randn
 @pytest.mark.parametrize("batch", [(), (5,), (2, 5), (0,)])
 @pytest.mark.parametrize("bias", [False, True])
 def test_equals_the_dense_layer(blocks, colmajor, batch, bias):
-    layer = sk.FlexiLinear(8, 6, bias, torch.float64, "cpu", True, colmajor, blocks, "pow2")
+    layer = sk.FlexiLinear(8, 6, bias, torch.float64, None, True, colmajor, blocks, "pow2")
     X, accum = randn(*batch, 8, grad=True), randn(*batch, 6, grad=True)
     weight = plus_eye(layer.weight)
     weight = torch.block_diag(*weight) if blocks > 0 else weight

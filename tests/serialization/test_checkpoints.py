@@ -26,7 +26,8 @@ from tests.serialization.stored import (
     state,
 )
 
-DEVICES = pytest.mark.parametrize("device", ["cpu", "meta"])
+HERE = torch.get_default_device().type
+DEVICES = pytest.mark.parametrize("device", [HERE, "meta"])
 
 
 @pytest.fixture
@@ -58,7 +59,7 @@ def dressed():
 def test_round_trip(path, make):
     model, fresh = dressed(), make()
     sk.save(model, path)
-    assert sk.load(fresh, path) is fresh
+    assert sk.load(fresh, path, device=HERE) is fresh
     assert state(fresh) == state(model)
     assert torch.equal(sk.materialize(fresh(IDS)), sk.materialize(model(IDS)))
     assert fresh.to("meta").hidden.weight.shard_dim == 1
@@ -119,7 +120,7 @@ def test_every_dtype_and_shape(path, dtype, device):
     tensors["empty"] = torch.empty(0, 2, dtype=dtype)
     sk.save(holding(**tensors), path)
     fresh = holding(**{k: torch.empty(t.shape, device=device) for k, t in tensors.items()})
-    sk.load(fresh, path)
+    sk.load(fresh, path, device=HERE)
     assert [(t.dtype, t.shape) for t in fresh.buffers()] == [
         (dtype, t.shape) for t in tensors.values()
     ]
@@ -143,7 +144,7 @@ def test_layouts(path, layout, wrap):
     value = LAYOUTS[layout]()
     sk.save(holding(w=nn.Parameter(wrap(value))), path)
     for old in (torch.empty(value.shape, device="meta"), wrap(LAYOUTS[layout]())):
-        loaded = sk.load(holding(w=nn.Parameter(old)), path).w
+        loaded = sk.load(holding(w=nn.Parameter(old)), path, device=HERE).w
         assert torch.equal(sk.materialize(loaded), value)
         assert torch.equal(sk.materialize(loaded.reshape(-1) * 2), value.reshape(-1) * 2)
         if layout in ("transposed", "channels_last"):
@@ -252,7 +253,7 @@ def test_optimizers_hooks_and_attributes_stay_valid(path, device, change):
     fresh.hidden.weight.register_post_accumulate_grad_hook(lambda p: fired.append("accumulated"))
     fresh.hidden.weight.owner = "me"
     sk.annotate(fresh.hidden.weight, Sharded, shard_dim=1)
-    sk.load(fresh, path)
+    sk.load(fresh, path, device=HERE)
     for each, optimizer in zip((fresh, reference), optimizers, strict=True):
         each(IDS).square().mean().backward()
         optimizer.step()
@@ -285,7 +286,7 @@ def test_the_file_decides_the_wrappers_and_their_static_fields(path):
 def test_an_lstm_runs_on_its_new_weights(path, device):
     model, x = nn.LSTM(3, 3).double(), torch.randn(2, 1, 3).double()
     sk.save(model, path)
-    assert torch.equal(sk.load(on(device, nn.LSTM, 3, 3), path)(x)[0], model(x)[0])
+    assert torch.equal(sk.load(on(device, nn.LSTM, 3, 3), path, device=HERE)(x)[0], model(x)[0])
 
 
 def test_compiled_and_checkpointed_modules_keep_their_names(path):
@@ -346,7 +347,7 @@ def test_parametrizations(path, device):
 
     model = make()
     sk.save(model, path)
-    assert torch.equal(sk.load(on(device, make), path).weight, model.weight)
+    assert torch.equal(sk.load(on(device, make), path, device=HERE).weight, model.weight)
 
 
 @DEVICES
@@ -461,7 +462,7 @@ def test_exposed_wrappers_are_exposed_again(path, make):
     model = exposed()
     sk.save(model, path)
     assert len(load_file(path)) == 3 + 2 * 3
-    fresh = sk.load(make(), path)
+    fresh = sk.load(make(), path, device=HERE)
     assert state(fresh) == state(model) and fresh.hidden.weight.label == "adapter"
     for each in (model, fresh):
         each(IDS).sum().backward()

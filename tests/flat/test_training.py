@@ -373,7 +373,7 @@ def test_grad_scaler_and_autocast(leaf, over, fused):
         optimizer, scaler = adamw(params, fused=fused), torch.amp.GradScaler("cpu")
         for step in range(4):
             optimizer.zero_grad()
-            with torch.autocast("cpu", torch.bfloat16):
+            with torch.autocast(torch.get_default_device().type, torch.bfloat16):
                 loss = loss_of(model, step).float() * (torch.inf if step == 1 else 1)
             scaler.scale(loss).backward()
             scaler.step(optimizer)

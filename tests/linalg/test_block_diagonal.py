@@ -395,7 +395,7 @@ def test_training_resumes_from_copies_and_checkpoints():
 
 def test_autocast():
     layer, x = layer_over(BlockDiagonal(torch.randn(3, 2, 4))), torch.randn(5, 12)
-    with torch.autocast(torch.get_default_device().type), sk.strict():
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16), sk.strict():
         result = layer(x)
     result.sum().backward()
     assert_close(result, layer(x).bfloat16(), rtol=0.05, atol=0.05)

@@ -134,7 +134,7 @@ def test_the_buffer_may_be_the_operands_own_grad():
 def test_buffers_under_autocast():
     X, W, bias = (randn(*s, dtype=torch.float32, grad=True) for s in [(3, 4), (4, 5), (5,)])
     Wgrad = torch.zeros_like(W)
-    with torch.autocast("cpu"):
+    with torch.autocast(torch.get_default_device().type, torch.bfloat16):
         result, expected = sk.flexible_gemm(X, W, bias, Wgrad=Wgrad), torch.addmm(bias, X, W)
     assert_close(result, expected)
     result.sum().backward()

@@ -280,9 +280,13 @@ def nested(first, second, ours_first):
 class TestWithTorchContexts:
     def test_autocast(self, ours_first):
         layer, x = nn.Linear(4, 4), torch.randn(2, 4)
-        with torch.autocast(torch.get_default_device().type):
+        with torch.autocast(torch.get_default_device().type, torch.bfloat16):
             expected = layer(x).sin() * 2
-        a, b = nested(scaled_sin(), torch.autocast(torch.get_default_device().type), ours_first)
+        a, b = nested(
+            scaled_sin(),
+            torch.autocast(torch.get_default_device().type, torch.bfloat16),
+            ours_first,
+        )
         with a, b:
             out = layer(x).sin()
         assert out.dtype == torch.bfloat16

@@ -26,7 +26,7 @@ def models(make):
 def train(model, optimizer, before_step=lambda model: None, autocast=False):
     for x in torch.randn(3, 5, 4, generator=torch.Generator().manual_seed(0)):
         optimizer.zero_grad()
-        with torch.autocast(torch.get_default_device().type, enabled=autocast):
+        with torch.autocast(torch.get_default_device().type, torch.bfloat16, enabled=autocast):
             out = model(x)
         out.float().square().sum().backward()
         before_step(model)

@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH_VENV ?= .venv-torch$(TORCH)
 
-.PHONY: demo test test-devices test-torch bench
+.PHONY: demo test test-devices test-torch fuzz bench
 
 demo: $(VENV)/installed-demo
 	$(BIN)/python recipes/quickstart.py $(if $(TEXT),"$(TEXT)")
@@ -13,6 +13,7 @@ test: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(MAKE) test-devices
 
 # The device-sensitive tests on tests/devices/backend.cpp. With no C++ compiler they are skipped,
 # unless REQUIRE_SECOND_DEVICE is set.
@@ -23,6 +24,11 @@ test-devices: $(VENV)/installed-dev
 # The tests on another torch, in a venv of its own: make test-torch TORCH=2.11.0 [ARGS=tests/modes]
 test-torch: $(TORCH_VENV)/installed-torch$(TORCH)
 	$(TORCH_VENV)/bin/python -m pytest -q $(or $(ARGS),-n 2 --dist worksteal)
+
+# A long run of random life cycles: make fuzz [EXAMPLES=20000] [SEED=1] [DEVICE=second-handles]
+fuzz: $(VENV)/installed-dev
+	LIFECYCLE_EXAMPLES=$(or $(EXAMPLES),20000) LIFECYCLE_SEED=$(or $(SEED),1) \
+		$(BIN)/python -m pytest -q tests/lifecycle --device $(or $(DEVICE),cpu)
 
 # On a GPU: make bench DEVICE=cuda
 bench: $(VENV)/installed-dev

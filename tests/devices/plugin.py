@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.device import DEVICE
+from tests.device import DEVICE, HANDLES, NAME
 from tests.devices import selection
 from tests.devices.default_device import DefaultDevice
 
@@ -75,16 +75,16 @@ def pytest_pycollect_makemodule(module_path, parent):
 
 
 def pytest_collection_modifyitems(items):
+    skipped = selection.CPU_ONLY | (selection.NOT_ON_SECOND if DEVICE.type == "second" else {})
+    skipped |= selection.NOT_WITH_HANDLES if HANDLES else {}
     for item in items:
         test = item.nodeid.removeprefix("tests/")
-        if reason := selection.reason_in(selection.CPU_ONLY, test):
-            item.add_marker(pytest.mark.skip(reason=f"CPU only: {reason}"))
-        elif DEVICE.type == "second" and (
-            reason := selection.reason_in(selection.NOT_ON_SECOND, test)
-        ):
-            item.add_marker(pytest.mark.skip(reason=f"not on the second device: {reason}"))
+        if reason := selection.reason_in(skipped, test):
+            item.add_marker(pytest.mark.skip(reason=f"not on {NAME}: {reason}"))
         elif reason := selection.reason_in(selection.KNOWN_FAULTS, test):
-            item.add_marker(pytest.mark.xfail(reason=reason, strict=False))
+            of_handles = reason.startswith("with handles")
+            applies = HANDLES or not of_handles
+            item.add_marker(pytest.mark.xfail(applies, reason=reason, run=not of_handles))
 
 
 @pytest.hookimpl(wrapper=True)

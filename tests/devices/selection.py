@@ -115,6 +115,7 @@ KNOWN_FAULTS = {
         "flat/test_linking.py::test_a_copy_trains_on_with_its_copied_optimizer",
         "flat/test_linking.py::test_a_copy_made_under_inference_mode_trains",
         "flat/test_linking.py::test_a_pickle_holds_the_values_once",
+        "lifecycle/test_life_cycles.py::test_life_cycles",
     ],
     "block_diag_addmm has no autocast kernel for PrivateUse1": [
         "linalg/test_block_diagonal.py::test_autocast",

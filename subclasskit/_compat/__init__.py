@@ -8,7 +8,10 @@ are imported by their own names, so that their users are easy to find.
 from .autograd import *
 from .dispatcher import *
 from .dynamo import *
+from .eval_frame import *
+from .forward_hooks import *
 from .module import *
 from .optim import *
 from .pytree import *
+from .replication import *
 from .tensor import *

@@ -1,46 +1,71 @@
-"""Process-wide settings that are on for as long as any thread needs them."""
+"""Process-wide settings that are on for as long as any thread needs them, and their locks."""
 
 from __future__ import annotations
 
 import abc
 import contextlib
+import os
 import threading
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 from torch.utils.hooks import RemovableHandle
 
+T = TypeVar("T")
 
-class ProcessSetting(abc.ABC):
+_LOCKS: weakref.WeakSet[ForkSafeLock] = weakref.WeakSet()
+_SETTINGS: weakref.WeakSet[ProcessSetting] = weakref.WeakSet()
+
+
+class ForkSafeLock:
+    """A reentrant lock that is free in a forked child, where its holder no longer exists."""
+
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._holders = 0
+        _LOCKS.add(self)
+
+    def run(self, fn: Callable[..., T], *args: Any) -> T:
+        # On one line, or a trace function that raises could stop it between the call and the
+        # release: https://github.com/python/cpython/issues/74174
+        with self._lock: return fn(*args)  # fmt: skip  # noqa: E701
+
+
+class ProcessSetting(abc.ABC):
+    """Every method can be called again after an interrupt, and then finishes the job."""
+
+    def __init__(self) -> None:
+        self._lock = ForkSafeLock()
+        # Each holder, with the thread that will release it, or None if any may.
+        self._holders: dict[Hashable, int | None] = {}
+        _SETTINGS.add(self)
 
     @abc.abstractmethod
     def start(self) -> None:
-        """Turns the setting on unless it is on already."""
+        """Turns on whatever part of the setting is not on."""
 
     @abc.abstractmethod
     def stop(self) -> None:
-        """Puts back what `start` changed."""
+        """Puts back whatever `start` has changed."""
 
-    def acquire(self) -> None:
-        with self._lock:
-            # Counted first, as the collector may run another holder's `release` at any point.
-            self._holders += 1
-            self.start()
+    def acquire(self, holder: Hashable, thread: int | None = None) -> None:
+        """Keeps the setting on until `release(holder)`, which the caller arranges first."""
+        self._holders[holder] = thread
+        self._lock.run(self.start)
 
     def hold(self, exits: contextlib.ExitStack) -> None:
         """Keeps the setting on until `exits` is closed."""
-        self.acquire()
-        exits.callback(self.release)
+        holder = object()
+        exits.callback(self.release, holder)
+        self.acquire(holder)
 
-    def release(self) -> None:
-        with self._lock:
-            self._holders -= 1
-            if not self._holders:
-                self.stop()
+    def release(self, holder: Hashable) -> None:
+        self._holders.pop(holder, None)
+        self._lock.run(self._stop_unless_held)
+
+    def _stop_unless_held(self) -> None:
+        if not self._holders:
+            self.stop()
 
 
 class GlobalHook(ProcessSetting):
@@ -62,5 +87,19 @@ class GlobalHook(ProcessSetting):
             self._table.pop(self._key, None)
 
     def keep_while_alive(self, owner: object) -> None:
-        self.acquire()
-        weakref.finalize(owner, self.release)
+        holder = object()
+        weakref.finalize(owner, self.release, holder)
+        self.acquire(holder)
+
+
+def _forget_other_threads() -> None:
+    for lock in _LOCKS:
+        lock._lock = threading.RLock()
+    for setting in _SETTINGS:
+        for holder, thread in list(setting._holders.items()):
+            if thread not in (None, threading.get_ident()):
+                setting.release(holder)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_other_threads)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Self
+from typing import Any
 
 from .. import _compat
 from ..errors import ArgumentError
@@ -62,21 +62,20 @@ class _Fused(Mode):
             for mode in modes
         )
 
-    @_compat.never_compiled(callees=False)
-    def __enter__(self) -> Self:
-        callback, below = _compat.pause_compiler(), _compat.user_modes()
+    def _sk_open(self, block: Block) -> None:
+        below = _compat.user_modes()
         # One block serves for all, unless a mode has its own `__enter__` or `__exit__` to run.
         if not self.customised:
-            Block(self, callback, below + merge_observers(self.modes), self.modes)
-            return self
+            block.open(below + merge_observers(self.modes), self.modes)
+            return
+        block.open(below, ())
         with contextlib.ExitStack() as exits:
-            exits.callback(_compat.set_eval_frame, callback)
             for mode in self.modes:
                 exits.enter_context(mode)
-            stack = below + merge_observers(_compat.user_modes()[len(below) :])
-            block = exits.enter_context(Block(self, None, stack, ()))
-            block.exits = exits.pop_all()
-        return self
+            merged = Block(self)
+            exits.push(lambda kind, error, traceback: merged.leave(error))
+            merged.open(below + merge_observers(_compat.user_modes()[len(below) :]), ())
+            merged.base, merged.exits = block, exits.pop_all()
 
     def __repr__(self) -> str:
         return f"fuse({', '.join(map(repr, self.modes))})"
@@ -136,10 +135,20 @@ def run_under(
     wanted: Sequence[Any], fn: Callable[..., Any], args: Any, kwargs: Any, carried_from: Any = ()
 ) -> Any:
     """Calls `fn` after adding each `sk.Mode` of the stack `wanted` that is not active."""
-    callback = _compat.pause_compiler()
-    stack = _with_missing(_compat.user_modes(), wanted)
-    with Block(fn, callback, stack, modes_in(wanted), carried_from):
-        return fn(*args, **kwargs)
+    block = Block(fn)
+    try:
+        try:
+            _compat.set_eval_frame(None)
+            block.open(_with_missing(_compat.user_modes(), wanted), modes_in(wanted), carried_from)
+            out = fn(*args, **kwargs)
+            block.leave(None)
+            return out
+        except BaseException as error:
+            block.leave(error)
+            raise
+    except BaseException:
+        block.close()
+        raise
 
 
 def carry(fn: F) -> F:

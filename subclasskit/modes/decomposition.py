@@ -74,11 +74,17 @@ def _quickest_call(schema: OpSchema) -> Callable[..., Any]:
 
 def _under(mode: StackEntry, fn: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
-        _compat.push_mode(mode)
+        depth = _compat.len_torch_dispatch_stack()
         try:
-            return fn(*args, **kwargs)
-        finally:
+            _compat.push_mode(mode)
+            out = fn(*args, **kwargs)
             _compat.pop_mode()
+            return out
+        except BaseException:
+            # An interrupt may come before the push or after the pop.
+            if _compat.len_torch_dispatch_stack() > depth:
+                _compat.pop_mode()
+            raise
 
     return run
 

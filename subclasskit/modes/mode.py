@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, Self, TypeVar, cast
@@ -14,9 +15,10 @@ from .._core.rules import RuleTable, arguments_for, name_of, operator_rules
 from .._core.type_errors import HiddenTypeError, pending, raise_swallowed, record
 from ..errors import ArgumentError, DefinitionError
 from .decomposition import DIRECT_CALLS, HIDDEN, decomposition_of
+from .operator_set import OperatorSet
 from .recomputation import note_result
 from .results import checked_result
-from .stack import Block, StackEntry, innermost
+from .stack import BLOCK_HOOKS, Block, StackEntry, innermost
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -24,6 +26,7 @@ DISPATCH = ("op", "args", "kwargs")
 OBSERVE = (*DISPATCH, "out")
 
 _RULES = RuleTable()
+_CLASSES_WITH_RULES: weakref.WeakSet[type] = weakref.WeakSet()
 _CONJUGATE, _NEGATIVE = _compat.DispatchKey.Conjugate, _compat.DispatchKey.Negative
 _set_excluded = _compat.set_dispatch_key_excluded
 
@@ -37,8 +40,8 @@ class Mode(StackEntry):
 
     supports_higher_order_operators = True
 
-    # Identities of overloads, which their schemas keep alive; None stands for every operator.
-    _sk_ops: frozenset[int] | None = None
+    # None stands for every operator.
+    _sk_ops: OperatorSet | None = None
     _sk_modules = False
     # False for an observer of every operator, which takes the fast path in `__torch_dispatch__`.
     _sk_selects = False
@@ -93,6 +96,7 @@ class Mode(StackEntry):
         def register(fn: F) -> F:
             found = [operator_rules(target, fn, (cls,), leading=1) or [] for target in ops]
             _RULES.add(pair for pairs in found for pair in pairs)
+            _CLASSES_WITH_RULES.add(cls)
             cls._sk_has_rules = cls._sk_selects = True
             return fn
 
@@ -103,8 +107,8 @@ class Mode(StackEntry):
         require_plain_function(fn, f"{self!r} as a decorator")
 
         def decorated(*args: Any, **kwargs: Any) -> Any:
-            with self:
-                return fn(*args, **kwargs)
+            # On one line, for the reason that `ForkSafeLock.run` gives.
+            with self: return fn(*args, **kwargs)  # fmt: skip  # noqa: E701
 
         return update_wrapper(fn, decorated)
 
@@ -113,9 +117,18 @@ class Mode(StackEntry):
 
     @_compat.never_compiled(callees=False)
     def __enter__(self) -> Self:
+        block = Block(self)
+        try:
+            _compat.set_eval_frame(None)
+            self._sk_open(block)
+            return self
+        except BaseException:
+            block.close()
+            raise
+
+    def _sk_open(self, block: Block) -> None:
         require_behaviour(self)
-        Block(self, _compat.pause_compiler(), [*_compat.user_modes(), self], [self])
-        return self
+        block.open([*_compat.user_modes(), self], [self])
 
     def __exit__(
         self,
@@ -123,8 +136,17 @@ class Mode(StackEntry):
         error: BaseException | None = None,
         traceback: TracebackType | None = None,
     ) -> bool | None:
-        block = innermost(self)
-        return (block.exits or block).__exit__(kind, error, traceback)
+        # A `try` on a line of its own would be a place to be interrupted that nothing covers.
+        # fmt: off
+        try: return _leave(block := innermost(self, error), kind, error, traceback)  # noqa: E701
+        except BaseException as raised:
+            # The block may be closed already, and the innermost one then another of this mode.
+            if "block" in locals():
+                _finish_leaving(block, raised)
+            elif not isinstance(raised, Exception):
+                _finish_leaving(innermost(self, raised), raised)
+            raise
+        # fmt: on
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -194,6 +216,43 @@ class Mode(StackEntry):
         return checked_result(self, schema, args, kwargs, out)
 
 
+@_compat.never_compiled(callees=False)
+def _leave(block: Block, kind: Any, error: BaseException | None, traceback: Any) -> bool | None:
+    if block.base is None:
+        block.leave(error)
+        return None
+    suppressed = block.exits.__exit__(kind, error, traceback)
+    block.base.close()
+    return suppressed
+
+
+@_compat.never_compiled(callees=False)
+def _finish_leaving(block: Block, raised: BaseException) -> None:
+    try:
+        if block.base is not None and block.base.outer_stack is not None:
+            block.exits.__exit__(type(raised), raised, raised.__traceback__)
+    finally:
+        (block.base or block).close()
+
+
+def _refuse_incomplete_pickles(block: Block) -> None:
+    for mode in block.modes:
+        if type(mode._sk_ops) is frozenset:
+            raise DefinitionError(
+                f"{mode!r} comes from a pickle that holds its `ops` as addresses in another "
+                "process, so it would do nothing.\nMake the mode again, and pickle that."
+            )
+        for cls in type(mode).__mro__ if mode._sk_has_rules else ():
+            if vars(cls).get("_sk_has_rules") and cls not in _CLASSES_WITH_RULES:
+                raise DefinitionError(
+                    f"{cls.__name__} was pickled by value, which leaves its rules behind.\n"
+                    "Define it in a module that this process can import."
+                )
+
+
+BLOCK_HOOKS.append(_refuse_incomplete_pickles)
+
+
 def require_behaviour(mode: Mode) -> None:
     if not (mode._sk_dispatches or mode._sk_observes or mode._sk_has_rules):
         raise DefinitionError(
@@ -206,7 +265,7 @@ def _configure(target: Any, name: str, ops: Any, modules: bool | None) -> None:
     if ops is not None:
         several = isinstance(ops, Iterable) and not callable(ops) and not isinstance(ops, str)
         every = [op for one in (ops if several else [ops]) for op in _visible_overloads(name, one)]
-        target._sk_ops = frozenset(map(id, every))
+        target._sk_ops = OperatorSet(every)
         target._sk_selects = True
     if modules is not None:
         target._sk_modules = bool(modules)

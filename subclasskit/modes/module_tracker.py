@@ -7,6 +7,7 @@ node is marked with the module that made it.
 
 from __future__ import annotations
 
+import collections
 import threading
 import weakref
 from collections.abc import Callable
@@ -15,13 +16,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from .. import _compat
 from .._core.process_state import ProcessSetting
 from .._core.pytree import tensors_in
 from ..errors import SubclassError
-from .stack import BLOCK_HOOKS, Block, entered_modes, modes_in
+from .stack import BLOCK_HOOKS, Block, entered_modes, modes_in, open_blocks
 
 _MADE_BY = "subclasskit.module"
 
@@ -42,8 +43,31 @@ class _Call:
     name: str
     backward_id: int
     first_node: int
+    # The nodes of its inputs. Each thread numbers its own nodes, so their numbers say nothing.
+    inputs: list[Any]
+    # Whether the call may still be running.
+    running: Callable[[], object] = lambda: True
     # Nodes that a submodule's graph leads to, but that were made before it was called.
     earlier: list[Any] = field(default_factory=list)
+
+
+class _Arguments(tuple[Any, ...]):
+    """A module's arguments, which torch lets go of when the call ends in any way.
+
+    It runs no hook after an interrupt, not even one with `always_call=True`.
+    """
+
+    def __init__(self, args: Any) -> None:
+        # A tuple cannot be referred to weakly, but a set can.
+        self.lifetime: set[None] = set()
+
+
+def _running(stack: list[_Call]) -> list[_Call]:
+    """`stack`, after the calls that an interrupt has ended are taken off."""
+    for depth, call in enumerate(stack):
+        if call.running() is None:
+            del stack[depth:]
+    return stack
 
 
 class _Calls(threading.local):
@@ -56,64 +80,84 @@ class _Tracker(ProcessSetting):
 
     def __init__(self) -> None:
         super().__init__()
-        self.hooks: list[Any] = []
+        self.key = RemovableHandle(collections.OrderedDict()).id
+        # The calls of the thread that opened each block, for the threads of its backward passes.
+        self.stacks: dict[Block, list[_Call]] = {}
         self.calls = _Calls()
         self.names: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
     def start(self) -> None:
-        if not self.hooks:
-            self.hooks = [
-                register_module_forward_pre_hook(self.before),
-                register_module_forward_hook(self.after, always_call=True),
-            ]
+        _compat.set_global_forward_hooks(self.key, self.before, self.after)
 
     def stop(self) -> None:
-        while self.hooks:
-            self.hooks.pop().remove()
+        _compat.remove_global_forward_hooks(self.key)
+        self.stacks.clear()
         self.calls = _Calls()
         self.names.clear()
 
-    def before(self, module: nn.Module, args: Any) -> None:
+    def before(self, module: nn.Module, args: Any) -> _Arguments | None:
         if torch.compiler.is_compiling():
-            return
-        stack = self.calls.stack
+            return None
+        stack = _running(self.calls.stack)
         # The hooks run in every thread, and must not touch the modules of one that did not ask.
         if not stack and not any(mode._sk_modules for mode in entered_modes()):
-            return
+            return None
         if module not in self.names:
             root = f"{stack[-1].name}." if stack else ""
-            for name, inner in module.named_modules(prefix=root + type(module).__name__):
+            named = module.named_modules(prefix=root + type(module).__name__)
+            # The module itself goes last, so that names that an interrupt cut short are made again.
+            for name, inner in reversed(list(named)):
                 if not stack or inner not in self.names:
                     self.names[inner] = name
-        name = self.names.get(module, "")
-        stack.append(
-            _Call(module, name, _compat.current_graph_task_id(), _compat.next_sequence_nr())
+        call = _Call(
+            module,
+            self.names.get(module, ""),
+            _compat.current_graph_task_id(),
+            _compat.next_sequence_nr(),
+            [t.grad_fn for t in tensors_in(args)],
         )
+        # Another hook could replace the arguments in the middle of the call, or test their class.
+        held = _Arguments(args) if _compat.has_one_pair_of_hooks(module) else None
+        if held is not None:
+            call.running = weakref.ref(held.lifetime)
+        stack.append(call)
+        return held
 
     def after(self, module: nn.Module, args: Any, output: Any) -> None:
         if torch.compiler.is_compiling():
             return
-        stack = self.calls.stack
+        stack = _running(self.calls.stack)
+        depths = [depth for depth, call in enumerate(stack) if call.module is module]
         # Tracking may have begun in the middle of this call.
-        if not stack or stack[-1].module is not module:
+        if not depths:
             return
-        call = stack.pop()
+        # Any later calls were interrupted, and this forward has caught the interrupt.
+        call = stack[depths[-1]]
+        del stack[depths[-1] :]
         nodes = call.earlier + [t.grad_fn for t in tensors_in(output)]
         while nodes:
             node = nodes.pop()
             if node is None or _MADE_BY in node.metadata:
                 continue
-            if _compat.sequence_nr(node) >= call.first_node:
+            if _compat.sequence_nr(node) >= call.first_node and node not in call.inputs:
                 node.metadata[_MADE_BY] = call.name
                 nodes.extend(following for following, _ in node.next_functions)
             elif stack:
                 stack[-1].earlier.append(node)
 
-    def track_during(self, block: Block) -> Callable[[], None] | None:
+    def track_during(self, block: Block) -> None:
         if not any(mode._sk_modules for mode in modes_in(block.stack)):
-            return None
-        self.acquire()
-        return self.release
+            return
+        depth = len(_running(self.calls.stack))
+
+        def leave() -> None:
+            del self.calls.stack[depth:]
+            self.stacks.pop(block, None)
+            self.release(block)
+
+        block.cleanups.append(leave)
+        self.acquire(block, block.thread)
+        self.stacks[block] = self.calls.stack
 
 
 _TRACKER = _Tracker()
@@ -125,15 +169,19 @@ def current_module() -> CurrentModule:
 
     The result has a `name`, such as "Net.layers.0", and a flag `backward`.
     """
-    if not _TRACKER.hooks:
+    if not _TRACKER.stacks:
         raise SubclassError(
             "sk.current_module() was called while no active mode tracks modules.\n"
             "Define the mode with modules=True, as in @sk.observer(modules=True), and enter it."
         )
-    stack, backward_id = _TRACKER.calls.stack, _compat.current_graph_task_id()
+    stack, backward_id = _running(_TRACKER.calls.stack), _compat.current_graph_task_id()
     # A forward can run inside a backward (a checkpoint), and a backward inside a forward.
     if stack and stack[-1].backward_id == backward_id:
         return CurrentModule(stack[-1].name, backward_id != -1)
     node = _compat.current_autograd_node()
     name = None if node is None else node.metadata.get(_MADE_BY)
+    if not (name or stack) and node is not None:
+        # A forward has called backward, which a device runs on another thread.
+        stacks = (_TRACKER.stacks.get(block) for block in reversed(open_blocks()))
+        stack = next(filter(None, stacks), [])
     return CurrentModule(name or (stack[-1].name if stack else ""), backward_id != -1)

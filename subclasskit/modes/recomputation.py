@@ -6,7 +6,7 @@ the node of an `autograd.Function`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
 import torch
@@ -23,7 +23,7 @@ class _Record:
 
     def __init__(self) -> None:
         # The blocks that are open inside the region, and that a recomputation will open too.
-        self.blocks: list[Block] = []
+        self.blocks: set[Block] = set()
         self.needed: dict[int, StackEntry] = {}
         self.is_watched = False
 
@@ -82,17 +82,12 @@ def open_records() -> list[_Record]:
     return [_record_of(region) for region in regions if region is not None]
 
 
-def _note_block(block: Block) -> Callable[[], None] | None:
+def _note_block(block: Block) -> None:
     # A region that called `sk.carry` itself would carry no mode when it is recomputed.
     records = [record for record in open_records() if record not in block.carried_from]
     for record in records:
-        record.blocks.append(block)
-
-    def forget() -> None:
-        for record in records:
-            record.blocks.remove(block)
-
-    return forget if records else None
+        block.cleanups.append(functools.partial(record.blocks.discard, block))
+        record.blocks.add(block)
 
 
 def note_result(mode: StackEntry) -> None:

@@ -10,8 +10,9 @@ from .. import _compat
 from .._core.type_errors import raise_original
 from ..errors import SubclassError
 
-# Each is called as a block opens, and may return a function for the block to call as it closes.
-BLOCK_HOOKS: list[Callable[[Block], Callable[[], None] | None]] = []
+# Each is called as a block opens. Before it changes anything, it adds to `block.cleanups` a
+# function that undoes as much as was done, and that can be called twice.
+BLOCK_HOOKS: list[Callable[[Block], None]] = []
 
 # The open blocks are kept beside the mode stack, so that both reach the threads of a backward pass.
 _BLOCKS = "subclasskit.blocks"
@@ -34,18 +35,22 @@ def modes_in(stack: Iterable[Any]) -> list[Any]:
     return [mode for entry in stack if isinstance(entry, StackEntry) for mode in entry._sk_modes()]
 
 
+def open_blocks() -> tuple[Block, ...]:
+    """This thread's blocks, outermost first, with those that a backward pass has inherited."""
+    return _compat.get_obj_in_tls(_BLOCKS, ())
+
+
 def entered_modes() -> list[Any]:
     """The modes of the open blocks, even those that torch has popped to run their handlers."""
-    blocks = _compat.get_obj_in_tls(_BLOCKS, ())
-    return modes_in(entry for block in blocks for entry in block.stack)
+    return modes_in(entry for block in open_blocks() for entry in block.stack)
 
 
 class Block:
     """The time for which a thread's mode stack is `stack`, because `owner` has added `modes`.
 
-    Dynamo would compile the calls that open a block, so the caller pauses it before anything else
-    and passes the `callback` to restore. `carried_from` are the records of the checkpoints in which
-    `sk.carry` took the modes.
+    Making a block changes nothing, and `close` undoes any part of `open`, however often it is
+    interrupted and called again. So a caller makes the block, and does the rest in a `try` that
+    closes it. That begins by turning the compiler off, as dynamo would compile these calls.
 
     `TorchDispatchMode.__enter__` is not used: it saves and restores process-wide flags, which two
     threads that overlap leave set for good.
@@ -53,49 +58,62 @@ class Block:
 
     # Set by a fused mode that has entered its members one by one, to leave them with the block.
     exits: Any = None
+    # For such a block, the one that was opened before its members.
+    base: Block | None = None
+    # The stack to go back to, from when `open` begins until `close` has finished.
+    outer_stack: list[Any] | None = None
 
-    def __init__(
-        self,
-        owner: object,
-        callback: Any,
-        stack: list[Any],
-        modes: Sequence[Any],
-        carried_from: Sequence[object] = (),
-    ) -> None:
-        self.owner, self.callback, self.stack, self.modes = owner, callback, stack, modes
-        self.carried_from, self.thread = carried_from, threading.get_ident()
-        self.outer_stack, self.outer = _compat.user_modes(), _compat.get_obj_in_tls(_BLOCKS, ())
+    @_compat.never_compiled(callees=False)
+    def __init__(self, owner: object) -> None:
+        self.callback = _compat.eval_frame_callback()
+        self.owner, self.thread = owner, threading.get_ident()
         self.cleanups: list[Callable[[], None]] = []
-        try:
-            for hook in BLOCK_HOOKS:
-                if cleanup := hook(self):
-                    self.cleanups.append(cleanup)
-            _set_state(stack, (*self.outer, self))
-        except BaseException as error:
-            self.__exit__(type(error), error, None)
-            raise
 
-    def __enter__(self) -> Block:
-        return self
+    def open(
+        self, stack: list[Any], modes: Sequence[Any], carried_from: Sequence[object] = ()
+    ) -> None:
+        """`carried_from` are the records of the checkpoints in which `sk.carry` took the modes."""
+        self.stack, self.modes, self.carried_from = stack, modes, carried_from
+        self.outer, self.outer_stack = open_blocks(), _compat.user_modes()
+        for hook in BLOCK_HOOKS:
+            hook(self)
+        _set_state(stack, (*self.outer, self))
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        _set_state(self.outer_stack, self.outer)
-        while self.cleanups:
-            self.cleanups.pop()()
+    @_compat.never_compiled(callees=False)
+    def close(self) -> None:
+        if self.outer_stack is not None:
+            # An interrupt may have kept a later block from being left.
+            for later in reversed(open_blocks()[len(self.outer) + 1 :]):
+                later.close()
+            while self.cleanups:
+                self.cleanups[-1]()
+                self.cleanups.pop()
+            # Last, so that an enclosing block finds this one for as long as it has work left.
+            _set_state(self.outer_stack, self.outer)
+            self.outer_stack = None
+        _compat.set_eval_frame(self.callback)
+
+    @_compat.never_compiled(callees=False)
+    def leave(self, error: BaseException | None) -> None:
+        """Closes the block, which `error` is leaving, and raises a `TypeError` lost in it."""
         try:
-            raise_original(error)
+            if self.outer_stack is not None:
+                raise_original(error)
         finally:
-            _compat.set_eval_frame(self.callback)
+            self.close()
 
 
-def innermost(owner: object) -> Block:
-    """The block that `owner` is about to leave, which must be the last one entered."""
-    blocks, stack = _compat.get_obj_in_tls(_BLOCKS, ()), _compat.user_modes()
-    if not any(block.owner is owner for block in blocks):
+def innermost(owner: object, error: BaseException | None) -> Block:
+    """The block that `owner` is about to leave: the last one, unless `error` is an interrupt."""
+    blocks, stack = open_blocks(), _compat.user_modes()
+    owned = [block for block in blocks if block.owner is owner]
+    if not owned:
         raise SubclassError(
             f"{owner!r} is being left by a thread that is not inside it.\n"
             "Enter and leave a mode in one thread, with a `with` statement."
         )
+    if error is not None and not isinstance(error, (Exception, GeneratorExit)):
+        return owned[-1]
     last = blocks[-1]
     if last.owner is not owner or list(map(id, stack)) != list(map(id, last.stack)):
         later = last.owner if last.owner is not owner or not stack else stack[-1]

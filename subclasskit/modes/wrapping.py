@@ -13,8 +13,17 @@ from .._core.protocols import OperatorRunner
 from .._core.pytree import map_tensors, tensors_in
 from ..errors import ArgumentError, DispatchError
 from ..wrappers import Wrapper, is_transparent, layers, tensor
+from ..wrappers.autograd import unwrap
 from ..wrappers.transparent import has_layer, move_outermost, sort_layers
-from ..wrappers.wrapper_base import as_view_of, can_wrap, inner_of, static_fields, wrap_transparent
+from ..wrappers.wrapper import extend_wrapper
+from ..wrappers.wrapper_base import (
+    as_view_of,
+    can_wrap,
+    inner_of,
+    is_wrapper,
+    static_fields,
+    wrap_transparent,
+)
 from .compose import merge_observers, require_mode, run_under, unfused
 from .mode import Mode
 from .stack import entered_modes
@@ -79,6 +88,28 @@ def wrapping(cls: type, /, **fields: Any) -> Mode:
     _compat.allow_in_flex_attention(cls)
     # The constructor checks the fields and fills in their defaults.
     return _Wrapping(cls(**{inner: torch.empty(0)}, **fields))
+
+
+def _as_subclass(self: Any, cls: type) -> torch.Tensor:
+    """`Tensor.as_subclass`, which can only give another class to a tensor that is no wrapper."""
+    if isinstance(self, cls):
+        return torch.Tensor.as_subclass(self, cls)  # type: ignore[arg-type]
+    # The next operator puts these layers on again.
+    automatic = [mode.spec for mode in entered_modes() if isinstance(mode, _Wrapping)]
+    t = self
+    with _compat.disable_current_modes():
+        while is_wrapper(t):
+            if t._sk_spec not in automatic:
+                raise DispatchError(
+                    f"as_subclass({cls.__name__}) would drop the {t._sk_spec.name} of this tensor."
+                    f"\nCall sk.materialize on it first, or put the {cls.__name__} inside the "
+                    "wrapper."
+                )
+            t = unwrap(t)
+        return t.as_subclass(cls)
+
+
+extend_wrapper(as_subclass=_as_subclass)
 
 
 @tensor(name="subclasskit.ModeTensor")

@@ -6,7 +6,6 @@ import copyreg
 import dataclasses
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch import nn
 from .. import _compat
 from .._core import registry
 from .._core.fields import Field
+from .._core.process_state import ForkSafeLock
 from .._core.protocols import OWN_METHODS, AnnotatedTensor, ManagedTensor
 from ..errors import ArgumentError, DefinitionError
 
@@ -44,7 +44,7 @@ _PLAIN = ClassParts(None)
 _PARTS: dict[type, ClassParts] = {torch.Tensor: _PLAIN, nn.Parameter: _PLAIN}
 _REGISTERED: set[type] = set()
 _GENERATED: dict[tuple[Any, frozenset[type]], type] = {}
-_LOCK = threading.RLock()
+_LOCK = ForkSafeLock()
 
 
 def add_annotation(cls: type, name: str | None, *, registered: bool) -> None:
@@ -120,9 +120,7 @@ def describe(thing: object) -> str:
 def class_for(host: Any, annotations: Iterable[type]) -> type:
     key = (host, frozenset(annotations))
     if key not in _GENERATED:
-        with _LOCK:
-            if key not in _GENERATED:
-                _GENERATED[key] = _generate(*key)
+        _LOCK.run(lambda: key in _GENERATED or _GENERATED.setdefault(key, _generate(*key)))
     return _GENERATED[key]
 
 

@@ -267,3 +267,28 @@ class TestModeTensor:
         with mode:
             out.backward()
         assert seen.count(aten.cos.default) == 1
+
+
+class Picture(torch.Tensor):
+    pass
+
+
+@sk.tensor
+class Marked:
+    elem: torch.Tensor
+
+
+def test_as_subclass_keeps_memory_and_gradients_under_wrapping():
+    x = torch.ones(2, requires_grad=True)
+    with sk.wrapping(Marked):
+        y = x * 3
+        picture = y.as_subclass(Picture)
+        assert type(picture) is type(picture + 1) is Picture
+        assert picture.data_ptr() == y.data_ptr()
+        picture.sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+def test_as_subclass_does_not_drop_a_wrapper_that_was_asked_for():
+    with pytest.raises(sk.SubclassError, match="would drop the Marked"):
+        Marked(torch.ones(2)).as_subclass(Picture)

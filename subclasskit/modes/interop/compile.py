@@ -5,7 +5,6 @@ Left to itself, dynamo marks a function that it meets under a mode as eager for 
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from ... import _compat
@@ -48,17 +47,16 @@ class _Stance(ProcessSetting):
         if isinstance(current, _EagerUnderModes):
             _compat.set_compiler_stance(current.usual)
 
-    def stay_eager_during(self, block: Block) -> Callable[[], None]:
-        self.acquire()
-        # The guard still keeps compiled code out if the user sets another stance in the block.
-        _compat.guard_against_modes(True)
-
+    def stay_eager_during(self, block: Block) -> None:
         def leave() -> None:
             # The guard is per thread, and a backward thread never closes the blocks it inherits.
             _compat.guard_against_modes(any(b.thread == block.thread for b in block.outer))
-            self.release()
+            self.release(block)
 
-        return leave
+        block.cleanups.append(leave)
+        self.acquire(block, block.thread)
+        # The guard still keeps compiled code out if the user sets another stance in the block.
+        _compat.guard_against_modes(True)
 
 
 BLOCK_HOOKS.append(_Stance().stay_eager_during)

@@ -1,5 +1,5 @@
-"""Wrappers under the compiler, `swap_tensors` and `torch.distributed`."""
+"""Wrappers under the compiler, `swap_tensors`, cuDNN, `DataParallel` and `torch.distributed`."""
 
-from . import collectives, compile, fsdp, swap_tensors
+from . import collectives, compile, data_parallel, fsdp, rnn, swap_tensors
 
-__all__ = ["collectives", "compile", "fsdp", "swap_tensors"]
+__all__ = ["collectives", "compile", "data_parallel", "fsdp", "rnn", "swap_tensors"]

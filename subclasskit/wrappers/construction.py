@@ -93,12 +93,17 @@ def replace_field(w: WrapperBase, name: str, value: Any) -> None:
             f"{spec.name}.{name} was assigned a tensor that requires grad, which no gradient would "
             f"reach.\nBuild a new {spec.name} from it, use sk.expose, or assign its `.detach()`."
         )
+    # As in torch, replacing the data is no write for autograd, but replacing one field is.
+    saved = w.__dict__.get("_sk_saved_versions")
     if spec.transparent and not is_traced(value):
         set_data_from(w, wrap_transparent(spec, value, w.__dict__))
     elif w._sk_on_assign is not None:
         w._sk_on_assign(with_fields(w, {name: value}))
     w.__dict__[name] = value
     w.__dict__.pop("_sk_fields_with_history", None)
+    if saved is not None:
+        w.__dict__["_sk_saved_versions"] = saved
+        saved.assigned(name)
 
 
 def _is_or_lists_tensor(value: Any) -> bool:

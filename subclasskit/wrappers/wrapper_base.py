@@ -61,7 +61,13 @@ class WrapperBase(Tensor, WrapperTensor):
 
 
 # What a wrapper keeps in its `__dict__` beside its fields and the user's own attributes.
-BOOKKEEPING = ("_sk_base", "_sk_fields_with_history", "_sk_on_assign", "_sk_swap")
+BOOKKEEPING = (
+    "_sk_base",
+    "_sk_fields_with_history",
+    "_sk_on_assign",
+    "_sk_saved_versions",
+    "_sk_swap",
+)
 
 
 def is_wrapper(value: object) -> TypeGuard[WrapperBase]:
@@ -248,5 +254,6 @@ def set_data_from(w: WrapperBase, other: WrapperBase) -> None:
     state.update(field_values(other))
     state.pop("_sk_fields_with_history", None)
     state.pop("_sk_base", None)
+    state.pop("_sk_saved_versions", None)
     if other._sk_base is not None:
         state["_sk_base"] = other._sk_base

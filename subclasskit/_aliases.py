@@ -13,7 +13,7 @@ MOVED: dict[str, dict[str, str]] = {
     "models.checkpoints": {},
     "models.checkpoints.loading": {},
     "models.checkpoints.saving": {},
-    "models.exposing": {"Fields": "models.expose.Fields"},
+    "models.exposing": {"Fields": "models.fields.Fields"},
     "models.links": {"Link": "serialization.links.Link"},
     "models.manifests": {},
     "models.preserving": {"Slots": "models.preserve.PreservedParameters"},

@@ -10,8 +10,10 @@ from .dispatcher import *
 from .dynamo import *
 from .eval_frame import *
 from .forward_hooks import *
+from .identity import *
 from .module import *
 from .optim import *
 from .pytree import *
 from .replication import *
+from .rnn import *
 from .tensor import *

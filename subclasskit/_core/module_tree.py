@@ -79,6 +79,11 @@ def named_modules(model: nn.Module, *, attribute_paths: bool = False) -> Modules
     return found
 
 
+def without_wrapper_levels(path: str) -> str:
+    """An attribute path as a `state_dict` has it, whether or not a module is compiled."""
+    return ".".join(key for key in path.split(".") if key not in _compat.WRAPPED_MODULE_KEYS)
+
+
 def named_slots(modules: Modules) -> dict[str, Slot]:
     """The slots that hold a tensor, by name. A module that is used twice gives each two names."""
     found = {}

@@ -49,6 +49,5 @@ def annotate(target: _Target, cls: type, /, where: Where = "*", **fields: Any) -
         for param in params:
             undo.save_python_state(param)
             annotate_in_place(param, cls, fields)
-        if isinstance(target, nn.Module):
-            preserve(target)
+        undo.finish([(preserve, target)] if isinstance(target, nn.Module) else [])
     return target

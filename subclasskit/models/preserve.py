@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 from typing import Any, ClassVar
@@ -184,9 +185,14 @@ def _register_as_pytree() -> None:
         names = tuple(sorted(table))
         return [table[name] for name in names], names, names
 
-    _compat.register_mapping_pytree(PreservedParameters, unflatten)
+    # Both libraries raise ValueError for a class that an interrupted call has registered.
+    with contextlib.suppress(ValueError):
+        _compat.register_mapping_pytree(PreservedParameters, unflatten)
     if importlib.util.find_spec("optree") is not None:
         optree = importlib.import_module("optree")
         # TorchOpt names no namespace, and optree gives the global one no public name.
         everywhere = getattr(optree.registry, "__GLOBAL_NAMESPACE", "subclasskit")
-        optree.register_pytree_node(PreservedParameters, flatten, unflatten, namespace=everywhere)
+        with contextlib.suppress(ValueError):
+            optree.register_pytree_node(
+                PreservedParameters, flatten, unflatten, namespace=everywhere
+            )

@@ -9,7 +9,13 @@ from typing import Any, TypeVar
 
 from torch import nn
 
-from .._core.module_tree import Entry, named_modules, named_slots, unique_tensors
+from .._core.module_tree import (
+    Entry,
+    named_modules,
+    named_slots,
+    unique_tensors,
+    without_wrapper_levels,
+)
 from ..errors import ArgumentError
 
 Where = str | Callable[[str, nn.Parameter], bool]
@@ -35,7 +41,10 @@ def _is_predicate(where: object) -> bool:
 
 
 def select(model: nn.Module, where: Where, caller: str) -> list[Entry]:
-    """The parameters that match under any of their names. It is an error if none does."""
+    """The parameters that match under any of their names. It is an error if none does.
+
+    A name may have or lack the levels that `torch.compile` and `checkpoint_wrapper` add.
+    """
     require_module(model, caller)
     if not (isinstance(where, str) or _is_predicate(where)):
         raise ArgumentError(
@@ -48,7 +57,19 @@ def select(model: nn.Module, where: Where, caller: str) -> list[Entry]:
 
     slots = named_slots(named_modules(model, attribute_paths=True))
     every = unique_tensors({name: slot for name, slot in slots.items() if slot.is_parameter})
-    chosen = [entry for entry in every if any(wanted(name, entry.tensor) for name in entry.names)]
+
+    def matching(*spellings: Callable[[str], str]) -> list[Entry]:
+        return [
+            entry
+            for entry in every
+            if any(wanted(spell(name), entry.tensor) for spell in spellings for name in entry.names)
+        ]
+
+    if isinstance(where, str):
+        chosen = matching(str, without_wrapper_levels)
+    else:
+        # A predicate may be there to exclude a name, so both spellings cannot count at once.
+        chosen = matching(str) or matching(without_wrapper_levels)
     if not chosen:
         names = ", ".join(entry.names[0] for entry in every[:6]) + ", ..." * (len(every) > 6)
         raise ArgumentError(

@@ -9,10 +9,12 @@ import torch
 from torch import nn
 
 from .._core.module_tree import Entry
+from .._core.protocols import ManagedTensor
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..parameters import annotations_of, apply_annotations, strip
-from ..wrappers import fields_of, is_wrapper
+from ..parameters.annotations import STRIPPED, has_dispatch, set_class, unannotated_class
+from . import replaced
 from .select import ModuleT, Where, select
 
 
@@ -22,7 +24,11 @@ def wrap(model: ModuleT, fn: Callable[[torch.Tensor], torch.Tensor], where: Wher
     Annotations, attributes, ties and `requires_grad` are kept. The parameters are new objects, so
     build optimizers and register tensor hooks afterwards.
     """
-    entries = select(model, where, "sk.wrap")
+    replaced.watch(_wrap(select(model, where, "sk.wrap"), fn))
+    return model
+
+
+def _wrap(entries: list[Entry], fn: Callable[[torch.Tensor], torch.Tensor]) -> replaced.Marks:
     if not callable(fn):
         raise ArgumentError(
             f"sk.wrap: `fn` is {fn!r}.\nPass a function from tensor to tensor, such as Int8.encode."
@@ -30,11 +36,23 @@ def wrap(model: ModuleT, fn: Callable[[torch.Tensor], torch.Tensor], where: Wher
     replacements = [_replacement(entry, fn) for entry in entries]
     with Transaction() as undo:
         for entry, new in zip(entries, replacements, strict=True):
+            # A preserved module annotates whatever is put in it, during a rollback too.
+            undo.save_python_state(entry.tensor)
             for slot in entry.distinct_slots():
+                undo.on_rollback(setattr, slot.module, slot.key, entry.tensor)
                 # A module may watch its assignments, as an RNN does for its flat weights.
                 setattr(slot.module, slot.key, new)
-                undo.on_rollback(setattr, slot.module, slot.key, entry.tensor)
-    return model
+        return [
+            replaced.mark(entry, [new], "sk.wrap")
+            for entry, new in zip(entries, replacements, strict=True)
+        ]
+
+
+def _unregistered_class(tensor: torch.Tensor) -> type | None:
+    """The subclass of `nn.Parameter` that `detach` would drop, if the tensor has one."""
+    cls = unannotated_class(tensor)
+    is_own = issubclass(cls, nn.Parameter) and not issubclass(cls, ManagedTensor)
+    return cls if is_own and not has_dispatch(cls) else None
 
 
 def _replacement(entry: Entry, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn.Parameter:
@@ -58,12 +76,20 @@ def _replacement(entry: Entry, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn
             f"sk.wrap: `fn` returned {value.dtype} for {name}, which requires grad.\n"
             "Return a wrapper whose materialize gives floats, or freeze the parameter first."
         )
-    new = nn.Parameter(strip(value).detach(), requires_grad=old.requires_grad)
-    # Another library's tensor keeps its data in `__dict__`, where it looks like any attribute.
-    if type(bare) is nn.Parameter or is_wrapper(bare):
-        own = set(fields_of(bare) if is_wrapper(bare) else ()).union(*annotations_of(old).values())
-        for key, attribute in vars(old).items():
-            if key not in own and not key.startswith("_sk_"):
-                vars(new).setdefault(key, attribute)
+    if _unregistered_class(value):
+        new = strip(value).requires_grad_(old.requires_grad)
+        del vars(new)[STRIPPED]
+    else:
+        new = nn.Parameter(strip(value).detach(), requires_grad=old.requires_grad)
+    if cls := _unregistered_class(old):
+        if type(new) is nn.Parameter:
+            set_class(new, cls)
+        if not isinstance(new, cls):
+            raise ArgumentError(
+                f"sk.wrap: {name} is a {cls.__name__}, which is not registered, so it cannot also "
+                f"be a {type(new).__name__}.\nCall sk.register({cls.__name__}) first, or leave it "
+                "out with `where`."
+            )
+    replaced.copy_attributes(old, new)
     apply_annotations(new, annotations_of(old) | annotations_of(value))
     return new

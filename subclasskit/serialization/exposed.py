@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
 
-from .. import _compat
 from .._core.fields import equal
-from .._core.module_tree import Slot, named_modules, named_slots
+from .._core.module_tree import Entry, named_modules, named_slots
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
-from ..models.expose import Fields, expose
+from ..models.expose import expose_entries
+from ..models.fields import Fields
 from ..wrappers import is_wrapper, wrapper_state
 from . import files
+from .devices import fetcher, offloaded_keys
 from .key_matching import check_shape
 from .safetensors_file import TensorFile
 from .tensor_codec import Reader, Writer
@@ -35,21 +34,33 @@ def _parametrizations(model: nn.Module) -> dict[str, Fields]:
     return found
 
 
-def record_exposed(model: nn.Module, tensors: dict[str, torch.Tensor]) -> dict[str, Any]:
+def _prefix(name: str) -> str:
+    """What the names of an exposed wrapper's fields start with."""
+    owner, dot, key = name.rpartition(".")
+    return f"{owner}{dot}parametrizations.{key}.0"
+
+
+def record_exposed(
+    model: nn.Module, tensors: dict[str, torch.Tensor], on_cpu: list[str]
+) -> dict[str, Any]:
     """The header's "exposed". The fields are in `tensors` already, as parameters and buffers."""
 
     def store(tensor: torch.Tensor, where: str) -> str:
         tensors.setdefault(where, tensor)
         return where
 
-    names: dict[Fields, list[str]] = defaultdict(list)
-    for name, module in _parametrizations(model).items():
-        names[module].append(name)
+    found = _parametrizations(model)
+    names: dict[object, list[str]] = defaultdict(list)
+    for name, module in found.items():
+        held = map(id, (*module.parameters(), *module.buffers()))
+        names[id(module._sk_statics), *held].append(name)
     records = {}
-    for module, (name, *tied) in names.items():
-        owner, dot, key = name.rpartition(".")
+    for name, *tied in names.values():
+        module = found[name]
         with torch.no_grad():
-            record = Writer(store).payload(module(), f"{owner}{dot}parametrizations.{key}.0")
+            wrapper = module()
+        record = Writer(store).payload(wrapper, _prefix(name))
+        on_cpu += offloaded_keys(wrapper, _prefix(name))
         fields = [path for path, _ in module.named_parameters()]
         records[name] = record | {"parameters": fields, "tied": tied}
     return records
@@ -63,46 +74,25 @@ def restore_exposed(
     if not records:
         return []
     slots, exposed, replaced = named_slots(named_modules(model)), _parametrizations(model), []
-    chosen: dict[tuple[str, ...], set[int]] = defaultdict(set)
+    chosen: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
     for name, record in records.items():
         node, names = {"wrapper": record["wrapper"]}, [name, *record["tied"]]
         if name in exposed:
             _check_statics(name, Reader(file.peek).payload(node, name), exposed[name]())
         elif all(each in slots and slots[each].is_parameter for each in names):
             old = slots[name].get()
-            take = partial(file.take, device=device if old.is_meta else old.device)
-            wrapper = Reader(take).payload(node, name)
+            wrapper = Reader(fetcher(file, old, name, device, _prefix(name))).payload(node, name)
             check_shape(name, wrapper, old)
             param = nn.Parameter(wrapper, requires_grad=False)
             for each in names:
-                _undo_exposing(slots[each], undo)
                 slots[each].put(param, undo)
-            chosen[tuple(record["parameters"])].add(id(param))
+            chosen[tuple(record["parameters"])].append(
+                Entry(param, names, [slots[n] for n in names])
+            )
             replaced += [] if old.is_meta else [name]
-    for fields, ids in chosen.items():
-        expose(model, partial(lambda ids, _, param: id(param) in ids, ids), fields=fields)
+    for fields, entries in chosen.items():
+        expose_entries(entries, fields, undo)
     return replaced
-
-
-def _undo_exposing(slot: Slot, undo: Transaction) -> None:
-    """`remove_parametrizations` would not bring back the parameter, nor its place in the order."""
-    module, key, cls = slot.module, slot.key, type(slot.module)
-    table = _compat.tensor_table(module, True)
-    order = list(table)
-
-    def restore() -> None:
-        if parametrize.is_parametrized(module, key):
-            delattr(type(module), key)
-            lists: Any = module.parametrizations
-            del lists[key]
-            if not lists:
-                del module.parametrizations
-                module.__class__ = cls
-        for name in order:
-            if name in table:
-                table[name] = table.pop(name)
-
-    undo.on_rollback(restore)
 
 
 def _check_statics(name: str, stored: Any, ours: Any) -> None:

@@ -28,8 +28,8 @@ _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError,
 def gc_paused() -> Iterator[None]:
     """Making many small records would have the cycle collector walk the whole model repeatedly."""
     was_enabled = gc.isenabled()
-    gc.disable()
     try:
+        gc.disable()
         yield
     finally:
         if was_enabled:
@@ -80,11 +80,12 @@ def new_header(kind: str) -> dict[str, Any]:
     return {"format": f"subclasskit.{kind}", "version": VERSION}
 
 
-def parse_header(text: str | bytes, kind: str, path: str) -> dict[str, Any]:
+def parse_header(
+    text: str | bytes, kind: str, path: str, *, has_checksum: bool = False
+) -> dict[str, Any]:
     """The JSON object in `text`, if it is of this kind and of a version that we know."""
     try:
-        # A manifest may have been edited by hand.
-        on_object = _without_repeats if kind == "manifest" else None
+        on_object = None if has_checksum else _without_repeats
         # Given bytes, json finds the encoding itself and skips a byte order mark.
         header = json.loads(text, object_pairs_hook=on_object, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:

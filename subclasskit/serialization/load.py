@@ -1,11 +1,10 @@
-"""Loading a checkpoint. Values are written last; each step before that can be undone."""
+"""Loading a checkpoint. Each step can be undone, except writing the values, which comes last."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import json
-import warnings
 from functools import partial
 from typing import Any
 
@@ -14,7 +13,8 @@ from torch import nn
 
 from .. import _compat
 from .._core.module_tree import Slot, named_modules, named_slots
-from .._core.transaction import Transaction
+from .._core.transaction import Step, Transaction
+from .._core.warn import warn_once
 from ..errors import ArgumentError
 from ..models.preserve import preserve
 from ..models.select import require_module
@@ -23,6 +23,7 @@ from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
 from . import files, links
+from .devices import fetcher
 from .exposed import restore_exposed
 from .key_matching import LoadItem, check_shape, format_names, match_keys
 from .safetensors_file import CPU, TensorFile, add_tensor, aliasing
@@ -36,7 +37,8 @@ def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cp
 
     Wrappers, dtypes, ties and `requires_grad` come from the file, so the model may be plain or on
     the meta device. Tensors stay on their device, and those on meta go to `device`. Parameters keep
-    their identity, so an optimizer stays valid. After an error the model is as it was.
+    their identity, so an optimizer stays valid. After an error the model is as it was, and after
+    an interrupt it is wholly old or wholly new.
     """
     require_module(model, "sk.load")
     path = files.checked_path(path, "sk.load")
@@ -79,33 +81,52 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
             ]
         untied = [item for item in items if not item.keeps_identity and not item.old.is_meta]
         if new := created + [item.name for item in untied if item.requires_grad]:
-            warnings.warn(
+            warn_once(
+                ("new parameters", *new),
                 f"sk.load makes new parameters for {format_names(new)}, which the file has untied "
                 "or exposed. An optimizer that exists already lacks them, so create it after "
                 "loading.",
                 stacklevel=4,
             )
 
+        replaces = any(
+            item.built is not None or any(slot.get() is not item.old for slot in item.slots)
+            for item in items
+        )
         for item in items:
             old = item.old
             if item.built is None and old.requires_grad != item.requires_grad and old.is_leaf:
+                undo.on_rollback(setattr, old, "requires_grad", old.requires_grad)
                 old.requires_grad = item.requires_grad
-                undo.on_rollback(setattr, old, "requires_grad", not item.requires_grad)
             if item.built is not None or len(item.slots) > 1:
                 _assign(item, undo)
         annotated = [item for item in items if item.annotations]
         _annotate(annotated, slots, undo)
 
         hooks = [(m, hook) for _, m in reversed(modules) for hook in _compat.load_post_hooks(m)]
-        # Copying cannot fail, so the old values are kept only if the model's own code follows.
-        _copy(items, file, undo if extra_state or hooks else None)
-        for module, state in extra_state:
-            undo.on_rollback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
-            module.set_extra_state(state)
-        for module, hook in hooks:
-            hook(module, _compat.no_incompatible_keys())
-        if annotated:
-            preserve(model)
+        writes: list[Step] = [(_copy, item, file) for item in items if item.targets]
+        writes += [(module.set_extra_state, state) for module, state in extra_state]
+        writes += [(hook, module, _compat.no_incompatible_keys()) for module, hook in hooks]
+        last: list[Step] = [(preserve, model)] if annotated else []
+        # Copying cannot fail, so the old values are kept only if code follows that may.
+        if extra_state or any(replaces or _runs_foreign_hook(module) for module, _ in hooks):
+            for target in (t for item in items for t in (item.targets or {}).values()):
+                undo.on_rollback(target.copy_, target.detach().to("cpu", copy=True))
+            for module, _ in extra_state:
+                undo.on_rollback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+            for function, *args in writes:
+                function(*args)
+            undo.finish(last)
+        else:
+            undo.finish(writes + last)
+
+
+def _runs_foreign_hook(module: nn.Module) -> bool:
+    """Our own post hooks cannot fail if only values have changed, but may call the user's."""
+    homes = [str(getattr(hook, "__module__", "")) for hook in _compat.load_post_hooks(module)]
+    if not all(home.startswith("subclasskit.") for home in homes):
+        return True
+    return isinstance(module, _compat.ModuleAlias) and _runs_foreign_hook(module._sk_module)
 
 
 def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None:
@@ -133,7 +154,7 @@ def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None
 
 
 def _reader(file: TensorFile, item: LoadItem, device: torch.device) -> Reader:
-    return Reader(lambda key: file.take(key, device if item.old.is_meta else item.old.device))
+    return Reader(fetcher(file, item.old, item.name, device))
 
 
 def _targets(item: LoadItem, file: TensorFile) -> dict[str, torch.Tensor] | None:
@@ -192,8 +213,12 @@ def _assign(item: LoadItem, undo: Transaction) -> None:
             tensor = as_parameter(item.built) if item.is_parameter else item.built
             apply_annotations(tensor, annotations_of(item.old))
     for slot in item.slots:
-        if slot.get() is not tensor:
+        if (before := slot.get()) is not tensor:
             slot.put(tensor, undo)
+        if is_wrapper(tensor) and slot.is_parameter and isinstance(slot.module, nn.RNNBase):
+            # Only an assignment tells an RNN that it can no longer flatten its weights.
+            undo.on_rollback(setattr, slot.module, slot.key, before)
+            setattr(slot.module, slot.key, tensor)
 
 
 def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) -> None:
@@ -228,11 +253,8 @@ def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) 
                 results[case] = type(param), values
 
 
-def _copy(items: list[LoadItem], file: TensorFile, undo: Transaction | None) -> None:
-    for item in items:
-        for key, target in (item.targets or {}).items():
-            if undo is not None:
-                undo.on_rollback(target.copy_, target.detach().to("cpu", copy=True))
-            target.copy_(file.peek(key))
-        if item.targets and "wrapper" in item.payload:
-            torch.autograd.graph.increment_version(item.old)
+def _copy(item: LoadItem, file: TensorFile) -> None:
+    for key, target in (item.targets or {}).items():
+        target.copy_(file.peek(key))
+    if "wrapper" in item.payload:
+        torch.autograd.graph.increment_version(item.old)

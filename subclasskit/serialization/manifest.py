@@ -104,8 +104,7 @@ class Manifest:
                 param = current.get(name)
                 if lost and param is not None:
                     links.restore(param, lost, name, undo)
-            if self.annotations:
-                preserve(model)
+            undo.finish([(preserve, model)] if self.annotations else [])
         return self.diff(model)
 
     def save(self, path: files.Path) -> None:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import functools
 import io
 import json
 import math
 import mmap
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache, partial
 from types import ModuleType
 from typing import Any
 
@@ -18,13 +18,15 @@ import torch
 
 from .._core.memory import MemoryIndex, byte_range, span_nbytes
 from ..errors import ArgumentError, SubclassError
-from . import files
+from . import files, integrity
 from .json_codec import DTYPE_NAMES, DTYPES
 
 _HEADER_KEY = "subclasskit"
 CPU = torch.device("cpu")
 _LARGE = 1 << 16
 _Tensors = dict[str, torch.Tensor]
+# For each stored tensor whose bytes the host does not have in order, what makes them.
+_Deferred = dict[str, Callable[[], torch.Tensor]]
 
 
 def _safetensors() -> ModuleType:
@@ -39,7 +41,7 @@ def _safetensors() -> ModuleType:
     return safetensors
 
 
-@functools.cache
+@cache
 def _native_dtypes() -> dict[torch.dtype, str]:
     """The dtypes that safetensors stores as they are, with its names for them."""
     library, found = _safetensors(), {}
@@ -81,7 +83,32 @@ def aliasing(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, int, t
     return found
 
 
-def _store_as_views(group: list[str], stored: _Tensors, taken: _Tensors) -> Any:
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The values of a tensor, contiguous and on the CPU."""
+    if tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg()):
+        return tensor.detach().cpu()
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device=CPU).copy_(tensor.detach())
+
+
+def _block(members: list[tuple[int, torch.Tensor]], size: int) -> torch.Tensor:
+    block = torch.zeros(size, dtype=torch.uint8, device=CPU)
+    for offset, tensor in members:
+        block.narrow(0, offset, span_nbytes(tensor)).copy_(raw_bytes(tensor))
+    return block
+
+
+def _add_block(name: str, size: int, stored: _Tensors, taken: _Tensors) -> str:
+    block = torch.empty(size, dtype=torch.uint8, device="meta")
+    stored[key := add_tensor(taken, block, f"{name}.memory")] = block
+    return key
+
+
+def _view(tensor: torch.Tensor, base: str, offset: int) -> dict[str, Any]:
+    sizes = {"shape": list(tensor.shape), "strides": list(tensor.stride())}
+    return {"of": base, "offset": offset, "dtype": DTYPE_NAMES[tensor.dtype], **sizes}
+
+
+def _store_as_views(group: list[str], stored: _Tensors, taken: _Tensors, later: _Deferred) -> Any:
     """Stores the memory of a group once, and returns its members as views of that."""
     members = {key: stored.pop(key) for key in group}
     starts = {key: _start(tensor) for key, tensor in members.items()}
@@ -93,58 +120,102 @@ def _store_as_views(group: list[str], stored: _Tensors, taken: _Tensors) -> Any:
             stored[base] = members.pop(base)
             break
     else:
-        block = torch.zeros(size, dtype=torch.uint8, device="cpu")
-        base = add_tensor(taken, block, f"{group[0]}.memory")
-        stored[base] = block
-        for key, tensor in members.items():
-            block.narrow(0, starts[key] - start, span_nbytes(tensor)).copy_(raw_bytes(tensor))
-    return {
-        key: {
-            "of": base,
-            "offset": starts[key] - start,
-            "dtype": DTYPE_NAMES[tensor.dtype],
-            "shape": list(tensor.shape),
-            "strides": list(tensor.stride()),
-        }
-        for key, tensor in members.items()
-    }
+        base = _add_block(group[0], size, stored, taken)
+        later[base] = partial(_block, [(starts[k] - start, t) for k, t in members.items()], size)
+    return {key: _view(tensor, base, starts[key] - start) for key, tensor in members.items()}
 
 
 def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
     library = _safetensors()
     stored, taken = dict(tensors), dict(tensors)
-    for key, tensor in tensors.items():
-        # The memory of a conjugate or negative view does not hold its values.
-        if tensor.is_conj() or tensor.is_neg():
-            stored[key] = tensor.detach().resolve_conj().resolve_neg()
+    # The memory of a conjugate or negative view does not hold its values.
+    later: _Deferred = {k: partial(_on_host, t) for k, t in stored.items() if _has_lazy_bit(t)}
     views, strides = {}, {}
-    for group in MemoryIndex(stored.items()).groups():
-        views.update(_store_as_views(group, stored, taken))
+    for group in MemoryIndex(item for item in stored.items() if item[0] not in later).groups():
+        views.update(_store_as_views(group, stored, taken, later))
     for key in [key for key, tensor in stored.items() if tensor.dtype not in _native_dtypes()]:
-        stored[key] = stored[key].detach().contiguous()
-        views.update(_store_as_views([key], stored, taken))
-
-    specs = {}
+        tensor = stored.pop(key)
+        base = _add_block(key, tensor.nbytes, stored, taken)
+        later.pop(key, None)
+        later[base] = partial(_on_host, tensor)
+        views[key] = _view(torch.empty(tensor.shape, dtype=tensor.dtype, device="meta"), base, 0)
     for key, tensor in stored.items():
         if not tensor.is_contiguous():
             # The order of the dimensions is kept; gaps and repeats are not.
             strides[key] = list(torch.empty_like(tensor, device="meta").stride())
         if key in strides or not tensor.is_cpu:
-            # `stored` keeps the copy alive while the library reads from its address.
-            stored[key] = tensor = tensor.detach().cpu().contiguous()
-        specs[key] = library.TensorSpec(
+            later.setdefault(key, partial(_on_host, tensor))
+
+    # The library wants every address at once. It is given untouched pages, which take no memory,
+    # for each tensor that needs a copy, and those are written over them one at a time.
+    size = max((stored[key].nbytes for key in later), default=0)
+    zeros = mmap.mmap(-1, size or 1, access=mmap.ACCESS_COPY)
+    address = ctypes.addressof(ctypes.c_char.from_buffer(zeros))
+    specs = {
+        key: library.TensorSpec(
             dtype=DTYPE_NAMES[tensor.dtype],
             shape=tensor.shape,
-            data_ptr=tensor.data_ptr() or 1,
+            data_ptr=address if key in later else tensor.data_ptr() or address,
             data_len=tensor.nbytes,
         )
+        for key, tensor in stored.items()
+    }
     layout = {"views": views, "strides": strides, "blocks": [k for k in stored if k not in tensors]}
     text = json.dumps(header | layout, separators=(",", ":"))
-    with files.replacing(path) as draft:
+    metadata = {"format": "pt", _HEADER_KEY: text, integrity.CHECKSUM_KEY: integrity.PLACEHOLDER}
+    with zeros, files.replacing(path) as draft:
         try:
-            library.serialize_file(specs, draft, metadata={"format": "pt", _HEADER_KEY: text})
+            library.serialize_file(specs, draft, metadata=metadata)
         except library.SafetensorError as error:
-            raise OSError(str(error)) from error
+            if "too large" not in str(error):
+                raise OSError(str(error)) from error
+            raise ArgumentError(
+                f"Cannot write {path}: its header passes safetensors' limit of 100 MB. It holds "
+                "the names, the extra state and every field that is not a tensor.\nKeep large "
+                "values in tensors, which are stored outside the header."
+            ) from error
+        _complete(draft, text, later)
+
+
+def _has_lazy_bit(tensor: torch.Tensor) -> bool:
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def _complete(draft: str, text: str, later: _Deferred) -> None:
+    """Fills in the checksum and the deferred tensors, once the library has given each a place."""
+    with open(draft, "r+b") as file:
+        raw = file.read(int.from_bytes(file.read(8), "little"))
+        table = json.loads(raw)
+        del table["__metadata__"]
+        places = [(key, t["dtype"], t["shape"], t["data_offsets"][0]) for key, t in table.items()]
+        # The quotes of any such text in a value of the user's are escaped.
+        lead = f'"{integrity.CHECKSUM_KEY}":"'.encode()
+        file.seek(8 + raw.index(lead + integrity.PLACEHOLDER.encode()) + len(lead))
+        file.write(integrity.checksum(text, places).encode())
+        for key, _, _, start in places:
+            if key in later:
+                file.seek(8 + len(raw) + start)
+                _write_bytes(file, later[key]())
+
+
+def _write_bytes(file: io.BufferedRandom, tensor: torch.Tensor) -> None:
+    if tensor.nbytes:
+        file.write((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()))
+
+
+def _dtypes_by_code() -> dict[str, torch.dtype]:
+    return {code: dtype for dtype, code in _native_dtypes().items()}
+
+
+def _placements(file: Any) -> tuple[list[integrity.Placement], int]:
+    """Where each tensor of an open file lies, and the size of them all. They leave no gap."""
+    places, end, dtypes = [], 0, _dtypes_by_code()
+    for key in file.offset_keys():
+        entry = file.get_slice(key)
+        code, shape = entry.get_dtype(), entry.get_shape()
+        places.append((key, code, shape, end))
+        end += math.prod(shape) * dtypes[code].itemsize
+    return places, end
 
 
 class TensorFile:
@@ -154,22 +225,30 @@ class TensorFile:
         library = _safetensors()
         try:
             with library.safe_open(path, framework="pt", device="cpu") as file:
-                text = (file.metadata() or {}).get(_HEADER_KEY)
-                if text is None:
+                metadata = file.metadata() or {}
+                text, checksum = metadata.get(_HEADER_KEY), integrity.stored_checksum(metadata)
+                if text is None and checksum is None:
                     raise ArgumentError(
                         f"{path} is a safetensors file that sk.save did not write.\n"
                         "Load it with safetensors.torch.load_model(model, path)."
                     )
-                self.header = files.parse_header(text, "checkpoint", path)
+                text = text or ""
+                self.header = files.parse_header(
+                    text, "checkpoint", path, has_checksum=checksum is not None
+                )
                 self._stream, status = stream, os.fstat(stream.fileno())
                 self._mapped: _Tensors = {}
                 self._starts: dict[str, int] = {}
-                # Another process may have saved between the two openings.
-                if os.path.samestat(status, os.stat(path)):
-                    with files.parsing(path):
-                        self._map(file, status.st_size)
-                else:
-                    self._mapped = file.get_tensors()
+                with files.parsing(path):
+                    places, size = _placements(file)
+                    if checksum not in (None, integrity.checksum(text, places)):
+                        raise ValueError("its header does not match its checksum")
+                    # Another process may have saved between the two openings.
+                    if os.path.samestat(status, os.stat(path)):
+                        # The library has checked that the tensors fill the end of the file.
+                        self._map(places, status.st_size - size)
+                    else:
+                        self._mapped = file.get_tensors()
         except (library.SafetensorError, OSError) as error:
             raise ArgumentError(
                 f"{path} is truncated or is not a safetensors file ({error}).\n"
@@ -177,8 +256,10 @@ class TensorFile:
             ) from error
         self.is_slow_to_read = status.st_size > _LARGE * len(self._mapped)
         with files.parsing(path):
-            self._views = files.expect(self.header["views"], dict, '"views"')
-            self._strides = files.expect(self.header["strides"], dict, '"strides"')
+            if checksum is None:
+                integrity.check_structure(self.header, self._mapped)
+            self._views, self._strides = self.header["views"], self.header["strides"]
+            self.on_cpu = set(self.header.get("on_cpu", ()))
             self._bases: dict[str, dict[torch.device, torch.Tensor]] = {
                 view["of"]: {} for view in self._views.values()
             }
@@ -187,18 +268,15 @@ class TensorFile:
             named = [key for key in self._bases if key not in blocks]
             self.aliasing = aliasing({key: self.take(key, CPU) for key in [*named, *self._views]})
 
-    def _map(self, file: Any, end: int) -> None:
+    def _map(self, places: list[integrity.Placement], origin: int) -> None:
         """Gives what `file.get_tensors()` would, at a fraction of its cost for each tensor."""
         memory = mmap.mmap(self._stream.fileno(), 0, access=mmap.ACCESS_COPY)
-        dtypes = {code: dtype for dtype, code in _native_dtypes().items()}
-        # The library has checked that the tensors fill the end of the file without a gap.
-        for key in reversed(file.offset_keys()):
-            entry = file.get_slice(key)
-            shape, dtype = entry.get_shape(), dtypes[entry.get_dtype()]
-            count = math.prod(shape)
-            self._starts[key] = end = end - count * dtype.itemsize
+        dtypes = _dtypes_by_code()
+        for key, code, shape, start in places:
+            dtype, count = dtypes[code], math.prod(shape)
+            self._starts[key] = origin + start
             if count:
-                flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=end)
+                flat = torch.frombuffer(memory, dtype=dtype, count=count, offset=origin + start)
                 self._mapped[key] = flat if len(shape) == 1 else flat.view(shape)
             else:
                 self._mapped[key] = torch.empty(shape, dtype=dtype)

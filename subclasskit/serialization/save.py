@@ -16,6 +16,7 @@ from ..errors import ArgumentError
 from ..models.select import require_module
 from ..parameters import annotations_of
 from . import files, links, safetensors_file
+from .devices import offloaded_keys
 from .exposed import record_exposed
 from .tensor_codec import Writer, declared_extra_state, extra_state_modules
 
@@ -36,11 +37,14 @@ def save(model: nn.Module, path: files.Path) -> None:
     entries = unique_tensors(slots)
     names = {id(entry.tensor): entry.names[0] for entry in entries}
     tensors: dict[str, torch.Tensor] = {}
+    on_cpu: list[str] = []
     writer, records = Writer(partial(safetensors_file.add_tensor, tensors)), {}
     for entry in entries:
         stored = len(tensors)
         try:
-            records[entry.names[0]] = _record(entry, names, writer)
+            record = records[entry.names[0]] = _record(entry, names, writer)
+            if "wrapper" in record:
+                on_cpu += offloaded_keys(entry.tensor, entry.names[0])
         except ArgumentError:
             if any(slot.persistent for slot in entry.slots):
                 raise
@@ -50,7 +54,9 @@ def save(model: nn.Module, path: files.Path) -> None:
 
     header = files.new_header("checkpoint")
     header["entries"] = records
-    header["exposed"] = record_exposed(model, tensors)
+    header["exposed"] = record_exposed(model, tensors, on_cpu)
+    if on_cpu:
+        header["on_cpu"] = on_cpu
     header["non_persistent"] = [name for name, slot in slots.items() if not slot.persistent]
     header["extra_state"] = {
         name: writer.value(module.get_extra_state(), name, declared_extra_state(module))

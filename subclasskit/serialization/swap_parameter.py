@@ -33,8 +33,7 @@ def swap_data(old: torch.Tensor, new: torch.Tensor, name: str, undo: Transaction
     # A graph that has been run backward still holds each of its leaves once, which does no harm.
     is_free = _compat.use_count(old) <= 1 + old.requires_grad
     if is_free and type(new) is torch.Tensor and unannotated_class(old) is torch.Tensor:
-        _compat.swap_tensor_impl(old, new)
-        undo.on_rollback(_compat.swap_tensor_impl, old, new)
+        _swap_impl(old, new, undo)
         _compat.set_hooks(old, *_compat.hooks_of(old))
         return old
 
@@ -58,13 +57,22 @@ def swap_data(old: torch.Tensor, new: torch.Tensor, name: str, undo: Transaction
     return new
 
 
+def _swap_impl(old: torch.Tensor, new: torch.Tensor, undo: Transaction) -> None:
+    undo.on_rollback(_swap_back, old, new, _compat.impl_identity(old))
+    _compat.swap_tensor_impl(old, new)
+
+
+def _swap_back(old: torch.Tensor, new: torch.Tensor, identity: int) -> None:
+    if _compat.impl_identity(old) != identity:
+        _compat.swap_tensor_impl(old, new)
+
+
 def _swap(old: torch.Tensor, new: torch.Tensor, undo: Transaction) -> None:
     """`torch.utils.swap_tensors` would drop the hooks, and refuses the weights of an LSTM."""
     on_gradient, after_accumulation = _compat.hooks_of(old)
     undo.on_rollback(_compat.set_hooks, old, on_gradient, after_accumulation)
     undo.save_python_state(old)
-    _compat.swap_tensor_impl(old, new)
-    undo.on_rollback(_compat.swap_tensor_impl, old, new)
+    _swap_impl(old, new, undo)
     set_class(old, type(new))
     vars(old).clear()
     vars(old).update(vars(new))

@@ -146,8 +146,10 @@ def header_of(path):
 
 
 @contextlib.contextmanager
-def edited(path):
-    """Yields the header of a checkpoint, and writes it back."""
+def edited(path, *, keep_checksum=False):
+    """Yields the header of a checkpoint, and writes it back, by default with no checksum."""
     header, tensors = header_of(path), {k: v.clone() for k, v in load_file(path).items()}
+    with safe_open(path, "pt") as file:
+        metadata = file.metadata() if keep_checksum else {}
     yield header
-    save_file(tensors, path, {"subclasskit": json.dumps(header)})
+    save_file(tensors, path, metadata | {"subclasskit": json.dumps(header, separators=(",", ":"))})

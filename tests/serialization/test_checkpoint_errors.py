@@ -81,28 +81,18 @@ def test_an_unknown_class_is_never_imported(path, monkeypatch):
     assert "unimported" not in sys.modules
 
 
-ACCEPTED_DAMAGE = {
-    # A field may hold any value.
+# Any value is valid in a field, and any name for a buffer that was not stored.
+FOUND_ONLY_BY_CHECKSUM = {
+    "non_persistent/0",
     "entries/embed.weight/wrapper/fields/label",
     "entries/embed.weight/annotations/stored.Sharded/shard_dim",
     "entries/hidden.weight/annotations/stored.Sharded/shard_dim",
-    "entries/hidden.bias/annotations/stored.Holds/anything",
     "entries/hidden.bias/annotations/stored.Holds/anything/dict/0/0",
-    "entries/hidden.bias/annotations/stored.Holds/anything/dict/0/1",
-    # Null reads as a key that was left out.
-    "entries/steps/buffer",
-    "entries/embed.weight/annotations",
-    "entries/hidden.bias/annotations",
-    "entries/hidden.weight/wrapper/form/dtype",
-    # The reader does not validate these.
-    "entries/offsets/buffer",
-    "entries/hidden.weight/wrapper/form/stride/1",
-    "non_persistent/0",
-    "blocks",
 }
 
 
-def test_any_damage_to_the_header_is_our_error(path):
+@pytest.mark.parametrize("has_checksum", [True, False])
+def test_any_damage_to_the_header_is_our_error(path, has_checksum):
     """Replaces each node of the header in turn."""
 
     def routes(node, route=()):
@@ -116,13 +106,13 @@ def test_any_damage_to_the_header_is_our_error(path):
     sk.save(model, path)
     good = header_of(path)
     for index, route in enumerate(routes(good)):
-        with edited(path) as header:
+        with edited(path, keep_checksum=has_checksum) as header:
             header.update(copy.deepcopy(good))
             for key in route[:-1]:
                 header = header[key]
             header[route[-1]] = [None, "x", -7, [[]], {"a": 1}][index % 5]
         fresh = Net()
-        if "/".join(map(str, route)) in ACCEPTED_DAMAGE:
+        if not has_checksum and "/".join(map(str, route)) in FOUND_ONLY_BY_CHECKSUM:
             sk.load(fresh, path)
             continue
         before = state(fresh)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,29 +9,32 @@ import torch
 from torch import nn
 
 from .. import _compat
+from .._core.warn import warn_once
 from ..errors import SubclassError
 from ..wrappers import Wrapper
 from .bucketing import require_uniform
 from .buffer import FlatParameter, require_like
+from .contexts import in_normal_mode, uninterrupted
 from .gradients import Gradient, GradientPacker, Grads
 from .layout import Layout, dense_strides, is_same_view
-from .model_changes import START_AGAIN, ModuleSnapshot, current_members
+from .model_changes import START_AGAIN, WeakModel, current_members, model_of
 from .step_hooks import watch_optimizers
 from .unwrapping import (
     dense,
-    is_encoded,
+    is_inside,
+    location_reader,
     plain_data,
-    pointer_reader,
     shared_annotations,
     unannotated_class,
     why_not_flattenable,
 )
+from .versions import Versions
 
 # Each step reads this from every member, and a member's own property is slower.
 _requires_grad_of = _compat.raw_requires_grad.__get__
 
-# Buffers outlive the caller's `no_grad` or `inference_mode`. This context turns both off.
-normal_mode = functools.partial(torch.inference_mode, False)
+# Where a storage is a range of addresses, so that a part of it can be a storage too.
+_SLICES_STORAGES = ("cpu", "cuda")
 
 
 def _refuse_gradient(grad: torch.Tensor) -> None:
@@ -44,7 +45,7 @@ def _refuse_gradient(grad: torch.Tensor) -> None:
 
 
 class Bucket:
-    """A bucket whose members are the leaves of autograd. Backward runs no code of ours."""
+    """A bucket whose members are the leaves of autograd."""
 
     def __init__(
         self,
@@ -53,17 +54,40 @@ class Bucket:
         names: Sequence[list[str]],
         name: str,
         unused: str,
+        *,
+        link: bool = True,
     ) -> None:
-        self.model, self.name, self.unused = model, name, unused
+        self.name, self.unused = name, unused
         self.members, self.names = list(members), list(names)
         self.stepped = self.resized = self.in_step = self._just_stepped = False
-        with normal_mode():
-            for member in self.members:
-                # A copy made under inference_mode has no version counter, which autograd needs.
-                if member.is_inference():
-                    _leave_inference_mode(member)
-            self._allocate(Layout(self.members, [dense_strides(plain_data(m)) for m in members]))
-            self._link(fresh=True)
+        self._model = WeakModel(model, names, self._release)
+        self.versions = Versions()
+        self._stand_in: nn.Module | None = None
+        self._gradient = self._no_gradient = Gradient(None, [None] * len(self.members))
+        if link:
+            self.flatten()
+
+    @in_normal_mode
+    def flatten(self) -> None:
+        """Links the members for the first time. `unflatten` undoes any part of it."""
+        for member in self.members:
+            # A copy made under inference_mode has no version counter, which autograd needs.
+            if member.is_inference():
+                _leave_inference_mode(member)
+        self._allocate(Layout(self.members, self._strides()))
+        self._link(fresh=True)
+
+    @property
+    def model(self) -> nn.Module:
+        if (model := self._model.root()) is None:
+            model = self._stand_in = model_of(self.members, self.names)
+        return model
+
+    def _release(self) -> None:
+        """Breaks the cycles through this bucket, once no module is left that could train."""
+        if hasattr(self, "flat") and not self.flat._sk_retired:
+            self.unlink()
+            self.flat._sk_set_bucket(self, weakly=True)
 
     def __reduce__(self) -> Any:
         arguments = self.model, self.members, self.names, self.name, self.unused
@@ -81,16 +105,17 @@ class Bucket:
             # buffer on a slice, the owner and each `member_storage_view` of it stay valid.
             memory = memory.new_empty(0).set_(self._owner[:])
         old = getattr(self, "flat", None)
-        self.layout = layout
         if old is not None and old.is_meta == memory.is_meta:
             _compat.raw_grad.__set__(old, None)
             _compat.set_data(old, memory)
-            return
-        if old is not None:
-            old._sk_retire()
-        self.flat: FlatParameter = _compat.make_subclass(FlatParameter, memory, False)
-        self._has_hooks = False
-        watch_optimizers(self.flat)
+        else:
+            if old is not None:
+                old._sk_retire()
+            flat = _compat.make_subclass(FlatParameter, memory, False)
+            watch_optimizers(flat)
+            self.flat: FlatParameter = flat
+        # This comes last, so that a repair that starts again allocates again.
+        self.layout = layout
 
     def _shared_memory(self, layout: Layout) -> torch.Tensor | None:
         """The buffer that the members are in already, if they came from another process."""
@@ -105,17 +130,19 @@ class Bucket:
     def _link(self, fresh: bool) -> None:
         """Moves each member into the buffer, one at a time, so its old memory is freed at once."""
         views = self.layout.views(self.flat)
+        self.versions.follow(self.flat, self.members)
         if not fresh:
             # Members that traded memory would overwrite each other.
             for member, view in zip(self.members, views, strict=True):
-                if self._inside(member) and not is_same_view(member, view):
+                if is_inside(member, self.flat) and not is_same_view(member, view):
                     member.data = plain_data(member).clone()
         for member, view in zip(self.members, views, strict=True):
             if not is_same_view(member, view):
+                self.versions.member_written()
                 view.data.copy_(plain_data(member))
             member.data = view
-        self._pointer = pointer_reader(self.members)
-        self._snapshot = ModuleSnapshot(self.model, self.names)
+        self._locate = location_reader(self.members)
+        self._model = WeakModel(self.model, self.names, self._release)
         self._packer = GradientPacker(self.layout, self.members)
         self._gradient = self._no_gradient = Gradient(None, [None] * len(self.members))
         self._link_autograd()
@@ -123,12 +150,6 @@ class Bucket:
         self.member_ids = set(map(id, self.members))
         self.trainable = list(map(_requires_grad_of, self.members))
         self._seen: object = self._state()
-
-    def _inside(self, tensor: torch.Tensor) -> bool:
-        if is_encoded(tensor):
-            return False
-        offset = tensor.data_ptr() - self.flat.data_ptr()
-        return tensor.device == self.flat.device and 0 <= offset < self.flat.nbytes
 
     def _link_autograd(self) -> None:
         """Sets up the autograd state of the buffer and the members."""
@@ -138,42 +159,46 @@ class Bucket:
 
     def _enable_gradient(self, enabled: bool) -> None:
         _compat.raw_requires_grad.__set__(self.flat, enabled)
-        if enabled and not self._has_hooks:
+        if enabled:
             self._register_hooks()
-            self._has_hooks = True
 
     def _register_hooks(self) -> None:
-        self.flat.register_hook(_refuse_gradient)
+        # Under a fixed key, a hook is there once however often it is registered.
+        _compat.backward_hooks(self.flat)[-1] = _refuse_gradient
 
     def unlink(self) -> None:
         """Makes the members ordinary parameters until the next `repair`."""
         self._seen = None
 
+    @in_normal_mode
     def unflatten(self) -> None:
         """Gives each member memory of its own again, for good."""
-        with normal_mode():
-            self.unlink()
-            for member in self.members:
-                self._move_out(member)
-            if self._gradient.flat is not None:
-                for member in self.members:
-                    if member.grad is not None:
-                        member.grad = member.grad.clone()
+        if not hasattr(self, "flat"):
+            return
+        self.unlink()
+        for member in self.members:
+            self._move_out(member)
+            if self._gradient.flat is not None and member.grad is not None:
+                member.grad = member.grad.clone()
         self.flat._sk_retire()
         self.flat.data = self.flat.new_empty(0)
 
     def _move_out(self, member: nn.Parameter) -> None:
-        if self._inside(member):
+        if is_inside(member, self.flat):
             member.data = plain_data(member).clone()
+
+    @property
+    def has_member_storages(self) -> bool:
+        return self.flat.is_meta or self.flat.device.type in _SLICES_STORAGES
 
     def is_alias(self, index: int, tensor: object) -> bool:
         """Whether this is a detached member, rather than what a hook or a repair left."""
         member, spec = self.members[index], self.layout.specs[index]
         if not isinstance(tensor, torch.Tensor) or tensor is member or why_not_flattenable(tensor):
             return False
-        start = self.flat.data_ptr() + spec.offset * self.layout.dtype.itemsize
-        found = (tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride())
-        return found == (start, self.layout.dtype, spec.shape, spec.strides) and not tensor.is_meta
+        if tensor.is_meta or tensor.dtype != self.layout.dtype:
+            return False
+        return is_same_view(tensor, self.flat.detach().as_strided(*spec))
 
     def member_storage_view(self, index: int) -> torch.Tensor:
         """A member's memory under a storage that covers nothing else, as serializers expect."""
@@ -186,42 +211,48 @@ class Bucket:
         part = storage[spec.offset * size : (spec.offset + spec.numel) * size]
         return self.flat.new_empty(0).set_(part, 0, spec.shape, spec.strides)
 
+    @in_normal_mode
     def prepare_to_pickle(self) -> None:
         """Pickle writes the whole storage of each tensor, once for every member."""
         self.repair()
-        if not (self.flat.is_cpu and self.flat.is_shared()):
-            with normal_mode():
-                for index, member in enumerate(self.members):
-                    member.data = self.member_storage_view(index)
+        if self.has_member_storages and not (self.flat.is_cpu and self.flat.is_shared()):
             self._seen = None
+            for index, member in enumerate(self.members):
+                member.data = self.member_storage_view(index)
 
     # ------------------------------------------------------------------------------ repair
 
     def _state(self) -> object:
         members = self.members
-        return list(map(self._pointer, members)), list(map(_requires_grad_of, members))
+        return self._locate(members), list(map(_requires_grad_of, members))
 
     def repair(self, retie: bool = False) -> None:
         """Links the members again if the model has changed. The model's values win."""
         try:
-            if self._snapshot.unchanged() and self._state() == self._seen:
+            if self._model.snapshot.unchanged() and self._state() == self._seen:
                 return
         except RuntimeError:
             pass  # A member has no pointer any more, and `current_members` will say why.
+        self._relink(retie)
+
+    @uninterrupted
+    @in_normal_mode
+    def _relink(self, retie: bool) -> None:
         members, names = current_members(self.model, self.members, self.names, retie)
         require_uniform(members, [tied[0] for tied in names], self.name, START_AGAIN)
-        with normal_mode():
-            self.unlink()
-            staying = set(map(id, members))
-            for member in self.members:
-                if id(member) not in staying:
-                    self._move_out(member)
-            self.members, self.names = members, names
-            layout = Layout(self.members, self._strides())
-            self.resized |= layout.numel != self.layout.numel
-            if fresh := not layout.matches(self.layout):
-                self._allocate(layout)
-            self._link(fresh)
+        self.unlink()
+        staying = set(map(id, members))
+        for member in self.members:
+            if id(member) not in staying:
+                # A graph may have saved a view of it, whose memory goes to its replacement.
+                torch.autograd.graph.increment_version(member)
+                self._move_out(member)
+        self.members, self.names = members, names
+        layout = Layout(self.members, self._strides())
+        self.resized |= layout.numel != self.layout.numel
+        if fresh := not layout.matches(self.layout):
+            self._allocate(layout)
+        self._link(fresh)
 
     def _strides(self) -> list[tuple[int, ...]]:
         """The members' own strides, unless an optimizer's state depends on the present order."""
@@ -231,7 +262,8 @@ class Bucket:
         for index, (member, spec) in enumerate(zip(self.members, self.layout.specs, strict=True)):
             if member.shape == spec.shape and strides[index] != spec.strides:
                 strides[index] = spec.strides
-                warnings.warn(
+                warn_once(
+                    ("flat memory format", self.names[index][0]),
                     f"{self.names[index][0]} keeps its memory format, because an optimizer has "
                     f"stepped {self.name} in that order. Change the format before training.",
                     stacklevel=2,
@@ -245,7 +277,7 @@ class Bucket:
         """
         if self._gradient.flat is None:
             return
-        if not self._snapshot.unchanged():
+        if not self._model.snapshot.unchanged():
             self._forget_gradient()
             self._just_stepped = False
             return
@@ -263,7 +295,8 @@ class Bucket:
         self.in_step = False
         if self._gradient.flat is not None:
             self.stepped = self._just_stepped = True
-            torch.autograd.graph.increment_version(self.members)
+            torch.autograd.graph.increment_version(self.flat)  # A fused step does not.
+            self.versions.buffer_written()
 
     # --------------------------------------------------------------------------- gradients
 
@@ -305,12 +338,12 @@ class Bucket:
         self._gradient = self._no_gradient
         _compat.raw_grad.__set__(self.flat, None)
 
+    @in_normal_mode
     def _gather(self, grads: Grads) -> None:
         self._forget_gradient()
         present = [grad is not None for grad in grads]
         if any(present):
-            with normal_mode():
-                self._split_gradient(self._packer.pack(grads), present)
+            self._split_gradient(self._packer.pack(grads), present)
 
     @_compat.disable_dynamo
     def assign_gradient(self, grad: torch.Tensor | None) -> None:
@@ -326,9 +359,9 @@ class Bucket:
         else:
             self._split_gradient(grad, self.trainable)
 
+    @in_normal_mode
     def _split_gradient(self, grad: Any, present: Sequence[bool]) -> None:
-        with normal_mode():
-            self._set_gradient(self._packer.split(dense(grad).contiguous(), present))
+        self._set_gradient(self._packer.split(dense(grad).contiguous(), present))
 
 
 def _leave_inference_mode(member: torch.Tensor) -> None:

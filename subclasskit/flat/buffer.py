@@ -18,6 +18,7 @@ from ..parameters import annotations_of
 from .gradients import Gradient
 from .layout import Layout
 from .unwrapping import Annotations, set_annotated_class
+from .versions import ReportsWrites, Versions
 
 
 class BufferOwner(Protocol):
@@ -33,6 +34,7 @@ class BufferOwner(Protocol):
     trainable: list[bool]
     resized: bool
     in_step: bool
+    versions: Versions
 
     def repair(self) -> None: ...
     def gradient(self) -> Gradient: ...
@@ -45,7 +47,7 @@ def _buffer_of(bucket: BufferOwner) -> FlatParameter:
     return bucket.flat
 
 
-class FlatParameter(nn.Parameter, ManagedTensor):
+class FlatParameter(ReportsWrites, nn.Parameter, ManagedTensor):
     """A bucket's memory. Its gradient is its members' gradients, gathered when it is read.
 
     Once its bucket has retired it, it is an ordinary parameter that no optimizer may step.
@@ -69,9 +71,13 @@ class FlatParameter(nn.Parameter, ManagedTensor):
         self._sk_get_bucket = weakref.ref(bucket) if weakly else lambda: bucket
 
     def _sk_retire(self) -> None:
-        del self._sk_get_bucket
+        vars(self).pop("_sk_get_bucket", None)
         self._sk_retired = True
         self.grad = None
+
+    def _sk_written(self) -> None:
+        if (bucket := self._sk_get_bucket()) is not None and not bucket.in_step:
+            bucket.versions.buffer_written()
 
     @property
     def grad(self) -> torch.Tensor | None:
@@ -103,7 +109,8 @@ class FlatParameter(nn.Parameter, ManagedTensor):
             return
         bucket.repair()
         require_like(self, value, f"{bucket.name}.data", "Convert the wrapper with .to() instead.")
-        self.data.copy_(value.detach())
+        self.detach().copy_(value.detach())
+        self._sk_written()
 
     @property
     def requires_grad(self) -> bool:

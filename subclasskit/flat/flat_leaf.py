@@ -11,7 +11,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -22,16 +22,18 @@ from .._compat import distributed
 from .._core.ddp import DDPFinder, ddps_over, new_ddp_checks
 from ..errors import SubclassError
 from ..parameters import annotations_of
-from .bucket import Bucket, normal_mode
+from .bucket import Bucket
 from .buffer import require_like
+from .contexts import in_normal_mode, uninterrupted, without_modes
 from .gradients import Grads
 from .indirect import IndirectParameter
 from .unwrapping import dense, set_annotated_class, unannotated_class
+from .versions import ReportsWrites
 
 _grad_fn_of = _compat.raw_grad_fn.__get__
 
 
-class Member(torch.Tensor):
+class Member(ReportsWrites, torch.Tensor):
     """A parameter whose `grad_fn` leads to the flat buffer, but which reports `is_leaf=True`."""
 
     _sk_bucket: FlatLeafBucket
@@ -87,6 +89,17 @@ class Member(torch.Tensor):
     def retain_grad(self) -> None:
         """Does nothing, as on any leaf."""
 
+    def register_hook(self, hook: Callable[..., Any]) -> RemovableHandle:
+        handle: RemovableHandle = super().register_hook(hook)
+        hooked = getattr(_grad_fn_of(self), "hooked_members", None)
+        if hooked is not None and self._sk_index not in hooked:
+            with _compat.preserve_hooks_and_versions([self]):
+                hooked.add(self._sk_index)
+        return handle
+
+    def _sk_written(self) -> None:
+        self._sk_bucket.versions.member_written()
+
     def register_post_accumulate_grad_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         hooks = _compat.post_accumulate_grad_hooks(self)
         handle = RemovableHandle(hooks)
@@ -137,17 +150,42 @@ def _cut_history(param: torch.Tensor) -> None:
     _compat.raw_requires_grad.__set__(param, False)
 
 
-def _detach_member(param: nn.Parameter, grad: torch.Tensor | None) -> None:
-    """Makes a member an ordinary leaf again, with this gradient."""
-    if not isinstance(param, Member):
-        return  # It was detached already, or `Module.to` swapped it for an ordinary one.
-    trains = param.requires_grad
-    _cut_history(param)
-    set_annotated_class(param, unannotated_class(param), annotations_of(param))
-    for key in _MEMBER_KEYS:
-        del vars(param)[key]
-    param.requires_grad_(trains)
-    param.grad = None if grad is None else grad.to(param.device, param.dtype)
+class _LeafState(NamedTuple):
+    """What a member has as an ordinary leaf."""
+
+    param: nn.Parameter
+    requires_grad: bool
+    grad: torch.Tensor | None
+    hooks: dict[int, Any]
+
+    @classmethod
+    def of(cls, param: nn.Parameter, grad: torch.Tensor | None) -> _LeafState:
+        return cls(param, param.requires_grad, grad, _compat.backward_hooks(param))
+
+    def restore(self) -> None:
+        """Makes the member an ordinary leaf, from any stage of linking or unlinking."""
+        param, grad = self.param, self.grad
+        _cut_history(param)
+        _compat.set_hooks(param, self.hooks, None)
+        set_annotated_class(param, unannotated_class(param), annotations_of(param))
+        for key in _MEMBER_KEYS:
+            vars(param).pop(key, None)
+        param.requires_grad_(self.requires_grad)
+        param.grad = None if grad is None else grad.to(param.device, param.dtype)
+
+
+def _refuse_earlier_graphs(param: nn.Parameter, name: str) -> None:
+    """A graph that has `param` as a leaf cannot store its gradient once it has a history."""
+
+    def refuse(grads: object) -> None:
+        raise SubclassError(
+            f'{name} was linked to a buffer with leaf="flat" between forward and backward.\n'
+            "Run forward again."
+        )
+
+    # The node goes with the last graph that holds it, and each such graph holds the tensor.
+    if _compat.use_count(param) > 1:
+        torch.autograd.graph.get_gradient_edge(param).node.register_prehook(refuse)
 
 
 def _refuse_ddp(ddp: nn.Module) -> None:
@@ -172,12 +210,13 @@ class _AttachToFlatGrad(torch.autograd.Function):
     ) -> Any:
         # The members own this node, and the collector cannot see a cycle through it.
         ctx.bucket, ctx.indices, ctx.layout = weakref.ref(bucket), indices, bucket.layout
-        ctx.flat = flat
+        ctx.flat, ctx.hooked_members = flat, set()
         ctx.set_materialize_grads(False)
         ctx.mark_dirty(*members)
         return members
 
     @staticmethod
+    @without_modes
     def backward(ctx: Any, *grads: torch.Tensor | None) -> Any:
         parts: list[torch.Tensor | None] = [None] * len(ctx.layout.specs)
         for index, grad in zip(ctx.indices, grads, strict=True):
@@ -206,14 +245,19 @@ def _weakly(method: Callable[[Any], None]) -> Callable[[Any], None]:
 class FlatLeafBucket(Bucket):
     """Autograd fills the buffer's gradient, and `grads` holds what each member's `.grad` gives."""
 
-    def __init__(self, model: nn.Module, members: Sequence[nn.Parameter], *args: Any) -> None:
+    def __init__(
+        self, model: nn.Module, members: Sequence[nn.Parameter], *args: Any, link: bool = True
+    ) -> None:
         # A DDP that exists already is found in the model now, or else by its next forward.
         self._ddp_finder = DDPFinder(model, members)
         if ddps_over(ids := set(map(id, members))):
             gc.collect()  # A DDP that was dropped does not count.
             if ddps_over(ids):
                 raise SubclassError(_DDP_REFUSAL)
-        super().__init__(model, members, *args)
+        self.grads: list[torch.Tensor | None] = [None] * len(members)
+        # While members are being linked or unlinked, what it takes to make them leaves again.
+        self._in_transit: list[_LeafState] = []
+        super().__init__(model, members, *args, link=link)
 
     def _link_autograd(self) -> None:
         super()._link_autograd()
@@ -222,34 +266,54 @@ class FlatLeafBucket(Bucket):
         self.grads = [member.grad for member in self.members]
         self._reached: set[int] = set()
         self._arriving: set[int] = set()
+        self._packed: torch.Tensor | None = None
+        self._only_from_members = True
         trainable = [index for index, member in enumerate(self.members) if member.requires_grad]
+        self._in_transit = list(map(_LeafState.of, self.members, self.grads))
+        for index in trainable:
+            _refuse_earlier_graphs(self.members[index], self.names[index][0])
         for member in self.members:
             member.grad = None
             member.requires_grad_(False)
         self.attach_to_flat_grad(trainable)
         for index, member in enumerate(self.members):
             vars(member).update(_sk_bucket=self, _sk_index=index)
-            _compat.backward_hooks(member)
             cls = _member_class(unannotated_class(member))
             set_annotated_class(member, cls, annotations_of(member))
+        self._in_transit = []
 
+    @in_normal_mode
     def attach_to_flat_grad(self, indices: Sequence[int]) -> None:
         """Makes these members, which have no history, require grad through the buffer."""
         if not indices:
             return
         self._enable_gradient(True)
         members = [self.members[index] for index in indices]
-        with normal_mode(), _compat.preserve_hooks_and_versions(members):
+        # For each output that has a table of hooks, the engine copies the gradients of them all.
+        hooked = {index for index in indices if _compat.backward_hooks(self.members[index])}
+        with (
+            _compat.preserve_versions(members),
+            _compat.preserve_hooks_and_versions([self.members[index] for index in hooked]),
+        ):
             _AttachToFlatGrad.apply(self, indices, self.flat, *members)
+        _grad_fn_of(members[0]).hooked_members.update(hooked)
 
+    @uninterrupted
+    @in_normal_mode
     def unlink(self) -> None:
         super().unlink()
-        with normal_mode():
-            for member, grad in zip(self.members, self.grads, strict=True):
-                _detach_member(member, grad)
+        # `Module.to` may have swapped a member for an ordinary parameter.
+        self._in_transit = self._in_transit or [
+            _LeafState.of(member, grad)
+            for member, grad in zip(self.members, self.grads, strict=True)
+            if isinstance(member, Member)
+        ]
+        for state in self._in_transit:
+            state.restore()
+        self._in_transit = []
 
     def before_forward(self) -> None:
-        if self._snapshot.unchanged():
+        if self._model.snapshot.unchanged():
             self.repair()
         super().before_forward()
 
@@ -265,8 +329,8 @@ class FlatLeafBucket(Bucket):
     # ---------------------------------------------------------------------------- backward
 
     def _register_hooks(self) -> None:
-        self.flat.register_hook(_weakly(self._before_accumulating))
-        self.flat.register_post_accumulate_grad_hook(_weakly(self._after_accumulating))
+        _compat.backward_hooks(self.flat)[-1] = _weakly(self._before_accumulating)
+        _compat.post_accumulate_grad_hooks(self.flat)[-1] = _weakly(self._after_accumulating)
 
     def receive(self, parts: list[torch.Tensor | None]) -> torch.Tensor:
         """Packs the gradients of the members that a backward pass reached."""
@@ -276,7 +340,8 @@ class FlatLeafBucket(Bucket):
         self._require_own_history()
         self._require_complete(parts)
         self._reached.update(index for index, part in enumerate(parts) if part is not None)
-        return self._packer.pack(parts)
+        self._packed = self._packer.pack(parts)
+        return self._packed
 
     def _require_own_history(self) -> None:
         """torch refuses a recorded write to a leaf. On a member it would enter every gradient."""
@@ -291,7 +356,7 @@ class FlatLeafBucket(Bucket):
 
     def _require_complete(self, parts: Grads) -> None:
         """Raises if a parameter has replaced a member, as the buffer misses its gradient."""
-        if all(part is not None for part in parts) or self._snapshot.unchanged():
+        if all(part is not None for part in parts) or self._model.snapshot.unchanged():
             return
         now = dict(self.model.named_parameters(remove_duplicate=False))
         for member, part, names in zip(self.members, parts, self.names, strict=True):
@@ -307,19 +372,29 @@ class FlatLeafBucket(Bucket):
     def _before_accumulating(self, grad: torch.Tensor) -> None:
         # This also runs for torch.autograd.grad, which accumulates nothing.
         self._arriving, self._reached = self._reached, set()
+        self._only_from_members, self._packed = grad is self._packed, None
         if not self._gradient.has_parts(self.grads):
             self._gather(self.grads)
         elif self._gradient.was_rebound():
             self._split_gradient(self._gradient.flat, self._gradient.present())
 
     def _after_accumulating(self, flat: torch.Tensor) -> None:
+        self._split_accumulated(flat)
+        for index in sorted(self._arriving):
+            member = self.members[index]
+            for hook in list(_compat.post_accumulate_grad_hooks(member).values()):
+                hook(member)
+
+    @without_modes
+    def _split_accumulated(self, flat: torch.Tensor) -> None:
         grad = dense(_compat.raw_grad.__get__(flat))
         present = [
             has or index in self._arriving for index, has in enumerate(self._gradient.present())
         ]
-        if not all(present):
+        if not (self._only_from_members or all(present)):
             # A term computed from the buffer itself reaches members without passing their node.
-            direct = not self._arriving
+            # Only an error for an unused member is worth the wait for a device to say which.
+            direct = not self._arriving or (self.unused == "zero" and not grad.is_cpu)
             views = self.layout.views(grad)
             present = [
                 has or (trains and (direct or bool(view.any())))
@@ -327,7 +402,3 @@ class FlatLeafBucket(Bucket):
             ]
         if grad is not self._gradient.flat or present != self._gradient.present():
             self._split_gradient(grad, present)
-        for index in sorted(self._arriving):
-            member = self.members[index]
-            for hook in list(_compat.post_accumulate_grad_hooks(member).values()):
-                hook(member)

@@ -11,8 +11,9 @@ import torch
 
 from .. import _compat
 from ..wrappers import Wrapper
+from .contexts import without_modes
 from .layout import Layout
-from .unwrapping import dense, pointer_reader, wrap_like
+from .unwrapping import LocationReader, dense, location, location_reader, wrap_like
 
 Grads = Sequence[torch.Tensor | None]
 
@@ -30,6 +31,7 @@ class _Split(torch.autograd.Function):
         return tuple(view.data for view in layout.views(flat))
 
     @staticmethod
+    @without_modes
     def backward(ctx: Any, *grads: torch.Tensor | None) -> tuple[None, torch.Tensor]:
         return None, ctx.layout.pack(grads)
 
@@ -41,14 +43,14 @@ class Gradient:
         self,
         flat: torch.Tensor | None,
         parts: Grads,
-        pointer: Any = None,
-        pointers: list[int] | None = None,
+        locate: LocationReader = list,
+        locations: list[Any] | None = None,
     ) -> None:
-        """`pointers` are those of the parts, if none is missing and the caller knows them."""
-        self.flat, self.parts, self._pointer = flat, parts, pointer
-        self._given = parts if pointers else [part for part in parts if part is not None]
-        self._pointers = pointers or list(map(pointer, self._given))
-        self._start = 0 if flat is None else flat.data_ptr()
+        """`locations` are those of the parts, if none is missing and the caller knows them."""
+        self.flat, self.parts, self._locate = flat, parts, locate
+        self._given = parts if locations else [part for part in parts if part is not None]
+        self._locations = locations or locate(self._given)
+        self._start = None if flat is None else location(flat)
 
     def present(self) -> list[bool]:
         return [part is not None for part in self.parts]
@@ -59,10 +61,10 @@ class Gradient:
     def has_parts(self, grads: Iterable[torch.Tensor | None]) -> bool:
         """Whether `grads` are still the parts. `grad.data = x` keeps the object, not the memory."""
         same_objects = all(map(operator.is_, grads, self.parts))
-        return same_objects and list(map(self._pointer, self._given)) == self._pointers
+        return same_objects and self._locate(self._given) == self._locations
 
     def was_rebound(self) -> bool:
-        return self.flat is not None and self.flat.data_ptr() != self._start
+        return self.flat is not None and location(self.flat) != self._start
 
 
 class GradientPacker:
@@ -78,12 +80,13 @@ class GradientPacker:
         self._wrapped = {
             i: member for i, member in enumerate(members) if isinstance(member, Wrapper)
         }
-        self._pointer = pointer_reader(members)
+        self._locate = location_reader(members)
         self._memory: torch.Tensor | None = None
         self._views: list[torch.Tensor] = []
-        self._pointers: list[int] = []
+        self._locations: list[Any] = []
         self._idle_counts: object = None
 
+    @without_modes
     def refill(self, grads: Grads) -> Gradient | None:
         """`pack` and `split` for the usual step: ordinary gradients, and memory that is free."""
         if self._memory is None or self._wrapped:
@@ -92,8 +95,9 @@ class GradientPacker:
             return None
         self._layout.zero_gaps(self._memory)
         _compat.foreach_copy_(self._views, grads)
-        return Gradient(self._memory.detach(), self._views, self._pointer, self._pointers)
+        return Gradient(self._memory.detach(), self._views, self._locate, self._locations)
 
+    @without_modes
     def pack(self, grads: Grads) -> torch.Tensor:
         """One tensor with these gradients, and zeros for None. It is differentiable."""
         given: list[Any] = [grad for grad in grads if grad is not None]
@@ -110,7 +114,7 @@ class GradientPacker:
             self._memory = self._layout.empty()
             self._views = self._layout.views(self._memory)
             self._matches_views = _compat.tensor_guards(self._views)
-            self._pointers = list(map(torch.Tensor.data_ptr, self._views))
+            self._locations = self._locate(self._views)
             self._idle_counts = self._reference_counts()
         views = self._views
         if len(given) < len(grads):
@@ -126,14 +130,14 @@ class GradientPacker:
 
     def _is_free(self) -> bool:
         """Whether nobody else holds the memory, and no view was bound to other memory."""
-        pointers = map(torch.Tensor.data_ptr, self._views)
-        return self._reference_counts() == self._idle_counts and list(pointers) == self._pointers
+        unheld = self._reference_counts() == self._idle_counts
+        return unheld and self._locate(self._views) == self._locations
 
     def split(self, flat: torch.Tensor, present: Sequence[bool]) -> Gradient:
         """Takes `flat` as the gradient, with parts for the members that are `present`."""
         if flat.requires_grad:
             views = _Split.apply(self._layout, flat)
-        elif self._memory is not None and self._memory.data_ptr() == flat.data_ptr():
+        elif self._memory is not None and location(self._memory) == location(flat):
             views = self._views
         else:
             views = self._layout.views(flat)
@@ -141,4 +145,4 @@ class GradientPacker:
         for index, member in self._wrapped.items():
             if present[index] and not flat.requires_grad:
                 parts[index] = wrap_like(member, views[index])
-        return Gradient(flat, parts, self._pointer)
+        return Gradient(flat, parts, self._locate)

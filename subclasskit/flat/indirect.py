@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from .._core.protocols import ManagedTensor
 from ..errors import ArgumentError, DispatchError
 from ..parameters import annotations_of
 from .buffer import require_like
-from .unwrapping import set_annotated_class
+from .unwrapping import location, plain_data, set_annotated_class
 
 
 class IndirectParameter(nn.Parameter, ManagedTensor):
@@ -30,6 +31,7 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
     _sk_indir: Callable[[], torch.Tensor]
     _sk_grad_indir: Callable[[], torch.Tensor | None]
     _sk_cleared: bool
+    _sk_writes_when_cleared: object = None
 
     def __new__(
         cls, indir: Callable[[], torch.Tensor], grad_indir: Callable[[], torch.Tensor | None]
@@ -87,7 +89,7 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
     @property
     def grad(self) -> torch.Tensor | None:
         grad = self._sk_grad_indir()
-        if grad is None or (self._sk_cleared and not grad.any()):
+        if grad is None or (self._sk_cleared and self._sk_nothing_arrived(grad)):
             return None
         self._sk_cleared = False
         return grad
@@ -100,6 +102,10 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
             if target is not None:
                 _require_stable(target, self._sk_grad_indir(), "grad_indir")
                 target.detach().zero_()
+                if not target.is_cpu:
+                    storage = plain_data(target).untyped_storage()
+                    _clearings[storage] = _clearings.get(storage, 0) + 1
+                    self._sk_writes_when_cleared = _other_writes(target)
                 self._sk_cleared = True
             return
         require_like(self, value, "The gradient of this IndirectParameter")
@@ -118,6 +124,12 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def _sk_nothing_arrived(self, grad: torch.Tensor) -> bool:
+        """Reading values would wait for a device, so there any write to the source counts."""
+        if grad.is_cpu:
+            return not grad.any()
+        return _other_writes(grad) == self._sk_writes_when_cleared
 
     def _sk_without_annotations(self) -> torch.Tensor:
         """A new parameter that resolves in the same way."""
@@ -143,6 +155,16 @@ _OWN_ATTRIBUTES = frozenset(
     {"requires_grad", "requires_grad_", "is_leaf", "grad_fn", "retains_grad"}
 )
 _NEED_AUTOGRAD_TENSOR = frozenset({"register_hook", "register_post_accumulate_grad_hook", "grad"})
+
+
+# For each gradient's storage, how often a part of it was zeroed by `.grad = None`.
+_clearings: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
+
+
+def _other_writes(grad: torch.Tensor) -> object:
+    """Changes when the gradient is replaced or written to, other than by clearing."""
+    storage = plain_data(grad).untyped_storage()
+    return weakref.ref(storage), _compat.version_of(grad) - _clearings.get(storage, 0)
 
 
 def _call(indir: Callable[[], torch.Tensor]) -> torch.Tensor:
@@ -190,7 +212,7 @@ def _run(func: Any, name: str, args: Any, kwargs: Any) -> Any:
 
 
 def _require_stable(written: torch.Tensor, again: Any, source: str) -> None:
-    if again is None or written.data_ptr() != again.data_ptr():
+    if again is None or location(written) != location(again):
         raise DispatchError(
             f"A write to this IndirectParameter would be lost: `{source}` returns a new copy "
             "each time.\nReturn a view, or write to the tensor that it reads."

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from .. import _compat
-from .unwrapping import dense
+from .unwrapping import dense, location
 
 # torch's CPU allocator aligns to 64 bytes, and vectorized kernels round unaligned data differently.
 # Aligning to a number of elements means that a cast keeps the offsets that optimizer state follows.
@@ -37,7 +37,7 @@ def dense_strides(tensor: torch.Tensor) -> tuple[int, ...]:
 
 
 def is_same_view(a: torch.Tensor, b: torch.Tensor) -> bool:
-    same_start = a.device == b.device and a.data_ptr() == b.data_ptr()
+    same_start = a.device == b.device and location(a) == location(b)
     return same_start and a.shape == b.shape and a.stride() == b.stride()
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+import sys
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import nn
@@ -46,7 +48,11 @@ class ModuleSnapshot:
                 table = _compat.parameters_in if depth == len(path) else _compat.children_in
                 owner = table(state)[key]
                 held[id(state), key] = table, state, key, owner
-        self._tables, self._states, self._keys, self._held = zip(*held.values(), strict=True)
+        columns = zip(*held.values(), strict=True) if held else [()] * 4
+        self._tables, self._states, self._keys, self._held = columns
+
+    def modules(self) -> list[nn.Module]:
+        return [held for held in self._held if isinstance(held, nn.Module)]
 
     def unchanged(self) -> bool:
         # This runs at each step, so it loops in C.
@@ -55,6 +61,47 @@ class ModuleSnapshot:
             return all(map(operator.is_, now, self._held))
         except KeyError:
             return False
+
+
+class WeakModel:
+    """Follows a model without keeping it alive, and says when the last of its modules has gone.
+
+    The root may go first, as a `ModuleList` does that was made only to flatten its items.
+    """
+
+    def __init__(
+        self, model: nn.Module, names: Sequence[Sequence[str]], on_last: Callable[[], None]
+    ) -> None:
+        self.snapshot = ModuleSnapshot(model, names)
+        self._on_last = weakref.WeakMethod(on_last)
+        # The callbacks hold this object weakly, so that it is in no cycle itself.
+        find = weakref.ref(self)
+
+        def gone(ref: object) -> None:
+            if (watcher := find()) is not None and not sys.is_finalizing():
+                watcher._gone(ref)
+
+        self._refs = [weakref.ref(module, gone) for module in (model, *self.snapshot.modules())]
+        self.root, self._alive = self._refs[0], len(self._refs)
+
+    def _gone(self, ref: object) -> None:
+        self._alive -= 1
+        if not self._alive and (on_last := self._on_last()) is not None:
+            on_last()
+        if ref is self.root:
+            self.snapshot = ModuleSnapshot(nn.Module(), [])  # The old one holds the other modules.
+
+
+def model_of(members: Sequence[nn.Parameter], names: Sequence[Sequence[str]]) -> nn.Module:
+    """Empty modules that hold these parameters under these names."""
+    model = nn.Module()
+    for member, tied in zip(members, names, strict=True):
+        for *path, key in (name.split(".") for name in tied):
+            owner = model
+            for part in path:
+                owner = _compat.children_in(vars(owner)).setdefault(part, nn.Module())
+            _compat.parameters_in(vars(owner))[key] = member
+    return model
 
 
 def current_members(

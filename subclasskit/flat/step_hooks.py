@@ -13,6 +13,7 @@ from .._core.process_state import GlobalHook
 from ..errors import SubclassError
 from .buffer import BufferOwner, FlatParameter
 from .model_changes import START_AGAIN, join_names
+from .versions import ReportsWrites
 
 
 class _Lifetime:
@@ -29,10 +30,10 @@ def watch_optimizers(flat: FlatParameter) -> None:
         hook.keep_while_alive(flat._sk_lifetime)
 
 
-def _buffers(optimizer: Optimizer) -> list[FlatParameter]:
+def _stepped(optimizer: Optimizer, kind: type) -> list[Any]:
     # Every optimizer in the process comes through here, and a parameter's `isinstance` is slow.
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    classes = [cls for cls in set(map(type, params)) if issubclass(cls, FlatParameter)]
+    classes = [cls for cls in set(map(type, params)) if issubclass(cls, kind)]
     return [param for param in params if type(param) in classes] if classes else []
 
 
@@ -49,7 +50,7 @@ def _bucket_of(flat: FlatParameter) -> BufferOwner:
 
 
 def _before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-    buffers = _buffers(optimizer)
+    buffers = _stepped(optimizer, FlatParameter)
     return _prepare(optimizer, buffers, args, kwargs) if buffers else None
 
 
@@ -70,8 +71,12 @@ def _prepare(optimizer: Optimizer, buffers: list[FlatParameter], args: Any, kwar
 
 
 def _after_step(optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-    for flat in _buffers(optimizer):
-        if (bucket := flat._sk_get_bucket()) is not None:
+    for param in _stepped(optimizer, ReportsWrites):
+        if not isinstance(param, FlatParameter):
+            # Foreach and fused steps call no method of a member.
+            if not torch.compiler.is_compiling() and param.grad is not None:
+                param._sk_written()
+        elif (bucket := param._sk_get_bucket()) is not None:
             bucket.finish_step()
 
 

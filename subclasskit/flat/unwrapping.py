@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,11 +11,13 @@ from torch import nn
 
 from .. import _compat
 from .._core import fields
+from .._core.memory import byte_range
 from .._core.protocols import WrapperTensor
 from ..parameters import annotations_of, combine
 from ..wrappers import Wrapper, layers, materialize
 
 Annotations = Mapping[type, Mapping[str, Any]]
+LocationReader = Callable[[Sequence[Any]], list[Any]]
 
 
 def set_annotated_class(tensor: torch.Tensor, cls: type, annotations: Annotations) -> Any:
@@ -46,11 +48,36 @@ def plain_data(tensor: torch.Tensor) -> torch.Tensor:
     return torch.Tensor.detach(_innermost(tensor))
 
 
-def pointer_reader(tensors: Iterable[torch.Tensor]) -> Callable[[torch.Tensor], int]:
-    """`data_ptr` for tensors like these. Unbound it is five times quicker, but skips wrappers."""
-    if any(isinstance(tensor, Wrapper) for tensor in tensors):
-        return operator.methodcaller("data_ptr")
-    return torch.Tensor.data_ptr
+def location(tensor: torch.Tensor) -> tuple[int, int]:
+    """Equal for two live tensors on one device if they start at the same element.
+
+    Off the CPU, `data_ptr()` may be a handle plus an offset, which another handle can equal.
+    """
+    inner = _innermost(tensor)
+    return tensor.data_ptr(), 0 if inner.is_cpu else int(inner.storage_offset())
+
+
+def is_inside(tensor: torch.Tensor, flat: torch.Tensor) -> bool:
+    if is_encoded(tensor) or tensor.device != flat.device:
+        return False
+    inner = plain_data(tensor)
+    part, whole = byte_range(inner), byte_range(flat)
+    if part is None or whole is None:
+        return _compat.memory_key(inner) == _compat.memory_key(flat)
+    return part.space == whole.space and whole.start <= part.start < whole.end
+
+
+def location_reader(like: Sequence[torch.Tensor]) -> LocationReader:
+    """Reads the locations of many tensors like these. It runs at each step, so it loops in C."""
+    pointer: Any = torch.Tensor.data_ptr
+    if any(isinstance(tensor, Wrapper) for tensor in like):
+        if not like[0].is_cpu:
+            return lambda tensors: list(map(location, tensors))
+        # The unbound method is five times quicker, but skips a wrapper's own.
+        pointer = operator.methodcaller("data_ptr")
+    if like[0].is_cpu:
+        return lambda tensors: list(map(pointer, tensors))
+    return lambda tensors: [*map(pointer, tensors), *map(torch.Tensor.storage_offset, tensors)]
 
 
 def wrap_like(wrapper: torch.Tensor, values: torch.Tensor) -> torch.Tensor:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal
 
@@ -13,14 +12,16 @@ from torch import nn
 
 from .. import _compat
 from .._compat import distributed
-from .._core.transaction import Transaction
+from .._core.warn import warn_once
 from ..errors import ArgumentError, SubclassError
 from ..parameters import annotations_of
 from .bucket import Bucket
 from .bucketing import checked_buckets, default_buckets
+from .contexts import uninterrupted, without_modes
 from .flat_leaf import FlatLeafBucket, Member
 from .model_changes import join_names, named_parameters
 from .unwrapping import shared_annotations
+from .versions import check_before_backward
 
 _BUCKETS = {"members": Bucket, "flat": FlatLeafBucket}
 _BUFFER = re.compile(r"flat_param(0|[1-9]\d*)")
@@ -50,27 +51,37 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         unused: Literal["raise", "zero"] = "raise",
     ) -> None:
         _check_arguments(module, leaf, unused)
-        if param_buckets is None:
-            buckets = default_buckets(module, leaf)
-        else:
-            buckets = checked_buckets(module, param_buckets)
+        with _compat.without_user_modes():
+            if param_buckets is None:
+                buckets = default_buckets(module, leaf)
+            else:
+                buckets = checked_buckets(module, param_buckets)
         super().__init__(module)
         self._sk_leaf, self._sk_chose_buckets = leaf, param_buckets is None
         self._sk_buckets: list[Bucket] = []
-        entries = named_parameters(module)
-        with Transaction() as undo:
-            undo.on_rollback(self.unflatten)
-            for number, members in enumerate(buckets):
-                own = [entries[id(member)].names for member in members]
-                bucket = _BUCKETS[leaf](module, members, own, f"flat_param{number}", unused)
-                self._sk_buckets.append(bucket)
         self.register_load_state_dict_post_hook(_after_loading)
+        entries = named_parameters(module)
+        for number, members in enumerate(buckets):
+            own = [entries[id(member)].names for member in members]
+            bucket = _BUCKETS[leaf](module, members, own, f"flat_param{number}", unused, link=False)
+            self._sk_buckets.append(bucket)
+        # Nothing may follow this, or an interrupt there would leave a flat model with no wrapper.
+        try:
+            for bucket in self._sk_buckets:
+                bucket.flatten()
+        except BaseException:
+            self.unflatten()
+            raise
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling():
-            for bucket in self._sk_buckets:
-                bucket.before_forward()
-        return self._sk_module(*args, **kwargs)
+        if torch.compiler.is_compiling():
+            return self._sk_module(*args, **kwargs)
+        for bucket in self._sk_buckets:
+            bucket.before_forward()
+        outputs = self._sk_module(*args, **kwargs)
+        if self._sk_buckets and torch.is_grad_enabled():
+            check_before_backward(outputs, [bucket.versions for bucket in self._sk_buckets])
+        return outputs
 
     def named_flat_parameters(self) -> Iterator[tuple[str, nn.Parameter]]:
         """The buffers, then each parameter that is in no bucket, with their names."""
@@ -103,10 +114,12 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         self._sk_module.apply(fn)
         return self
 
+    @uninterrupted
     def unflatten(self) -> nn.Module:
         """Returns the module with ordinary parameters, which keep their identity and gradients."""
         while self._sk_buckets:
-            self._sk_buckets.pop().unflatten()
+            self._sk_buckets[-1].unflatten()
+            self._sk_buckets.pop()
         return self._sk_module
 
     def __getattr__(self, name: str) -> Any:
@@ -159,12 +172,8 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         """The module's own. Each entry shares its member's memory, and has no more than that."""
         state = super().state_dict(destination, prefix, keep_vars)
         for bucket in self._sk_buckets:
-            for index, names in enumerate(bucket.names):
-                entries = (state.get(prefix + name) for name in names)
-                aliases = [entry for entry in entries if bucket.is_alias(index, entry)]
-                values = bucket.member_storage_view(index) if aliases else None
-                for entry in aliases:
-                    entry.data = values
+            if bucket.has_member_storages:
+                _narrow_storages(bucket, state, prefix)
         return state
 
     def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
@@ -179,13 +188,14 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
     @contextlib.contextmanager
     def _sk_converting(self) -> Iterator[None]:
         self._sk_repair()
-        for bucket in self._sk_buckets:
-            bucket.unlink()
         try:
+            for bucket in self._sk_buckets:
+                bucket.unlink()
             yield
         finally:
             self._sk_repair(retie=True)
 
+    @uninterrupted
     def _sk_repair(self, retie: bool = False) -> None:
         for bucket in self._sk_buckets:
             bucket.repair(retie)
@@ -200,6 +210,16 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         self.__dict__.update(state)
 
 
+@without_modes
+def _narrow_storages(bucket: Bucket, state: dict[str, Any], prefix: str) -> None:
+    for index, names in enumerate(bucket.names):
+        entries: Iterator[Any] = (state.get(prefix + name) for name in names)
+        aliases = [entry for entry in entries if bucket.is_alias(index, entry)]
+        values = bucket.member_storage_view(index) if aliases else None
+        for entry in aliases:
+            entry.data = values
+
+
 def _repaired_buffer(bucket: Bucket) -> nn.Parameter:
     bucket.repair()
     bucket.flat._sk_inherit_annotations(shared_annotations(bucket.members))
@@ -210,7 +230,8 @@ def _warn_of_mixed_annotations(bucket: Bucket) -> None:
     shared = annotations_of(bucket.flat).keys()
     pairs = zip(bucket.members, bucket.names, strict=True)
     if odd := [names[0] for member, names in pairs if annotations_of(member).keys() - shared]:
-        warnings.warn(
+        warn_once(
+            ("flat annotations", *odd),
             f"The annotations of {join_names(odd)} changed after flattening, and {bucket.name} "
             "carries only those that all its members share. Annotate before flattening.",
             stacklevel=4,

@@ -10,21 +10,20 @@ import torch
 from .dispatcher import pop_mode, push_mode, user_modes
 
 
-class without_user_modes:
-    """Takes this thread's dispatch and function modes off. A tracer's dispatch modes stay on."""
+def function_modes() -> list[Any]:
+    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
 
-    __slots__ = ("_dispatch", "_function")
 
-    def __enter__(self) -> None:
-        self._dispatch = [pop_mode() for _ in user_modes()]
-        depth = torch._C._len_torch_function_stack()
-        self._function = [torch._C._pop_torch_function_stack() for _ in range(depth)]
-
-    def __exit__(self, *_: object) -> None:
-        while self._function:
-            torch._C._push_on_torch_function_stack(self._function.pop())
-        while self._dispatch:
-            push_mode(self._dispatch.pop())
+def set_modes(dispatch: Sequence[Any], function: Sequence[Any]) -> None:
+    """Replaces this thread's `user_modes` and `function_modes`, without telling any of them."""
+    for _ in user_modes():
+        pop_mode()
+    for _ in function_modes():
+        torch._C._pop_torch_function_stack()
+    for mode in dispatch:
+        push_mode(mode)
+    for mode in function:
+        torch._C._push_on_torch_function_stack(mode)
 
 
 def preserve_versions(tensors: Sequence[torch.Tensor]) -> Any:

@@ -13,6 +13,7 @@ from .._core import fields, module_tree
 from .._core.memory import MemoryIndex
 from ..errors import ArgumentError
 from ..parameters import annotations_of
+from .contexts import without_modes
 from .model_changes import join_names, named_parameters
 from .unwrapping import plain_data, why_not_flattenable
 
@@ -26,6 +27,7 @@ ACCELERATOR_SCALE = 32
 Buckets = list[list[nn.Parameter]]
 
 
+@without_modes
 def default_buckets(model: nn.Module, leaf: str) -> Buckets:
     """Groups by dtype, device, `requires_grad` and annotations.
 
@@ -80,6 +82,7 @@ def _sharing_memory(model: nn.Module) -> dict[int, str]:
     }
 
 
+@without_modes
 def checked_buckets(model: nn.Module, given: Iterable[Iterable[nn.Parameter]]) -> Buckets:
     """The user's buckets as lists. A tied parameter may be listed once for each of its names."""
     entries, sharing = named_parameters(model), _sharing_memory(model)

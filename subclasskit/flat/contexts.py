@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import torch
 
 from .. import _compat
+from .._core.transaction import Transaction
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -18,8 +19,15 @@ def without_modes(function: F) -> F:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        with _compat.without_user_modes():
+        modes = _compat.user_modes(), _compat.function_modes()
+        if not any(modes):
             return function(*args, **kwargs)
+        with Transaction() as undo:
+            undo.on_rollback(_compat.set_modes, *modes)
+            _compat.set_modes([], [])
+            result = function(*args, **kwargs)
+            undo.finish([(_compat.set_modes, *modes)])
+        return result
 
     return cast(F, run)
 
@@ -29,15 +37,11 @@ def in_normal_mode(function: F) -> F:
     return without_modes(torch.inference_mode(False)(function))
 
 
-def uninterrupted(function: F) -> F:
+def uninterrupted(function: Callable[..., None]) -> Callable[..., None]:
     """Finishes before a KeyboardInterrupt goes on. `function` must be safe to start again."""
 
     @functools.wraps(function)
-    def run(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except KeyboardInterrupt:
-            function(*args, **kwargs)
-            raise
+    def run(*args: Any, **kwargs: Any) -> None:
+        Transaction().finish([(functools.partial(function, *args, **kwargs),)])
 
-    return cast(F, run)
+    return run

@@ -166,7 +166,7 @@ class _LeafState(NamedTuple):
         """Makes the member an ordinary leaf, from any stage of linking or unlinking."""
         param, grad = self.param, self.grad
         _cut_history(param)
-        _compat.set_hooks(param, self.hooks, None)
+        _compat.set_hooks(param, self.hooks, _compat.hooks_of(param)[1])
         set_annotated_class(param, unannotated_class(param), annotations_of(param))
         for key in _MEMBER_KEYS:
             vars(param).pop(key, None)
@@ -175,7 +175,7 @@ class _LeafState(NamedTuple):
 
 
 def _refuse_earlier_graphs(param: nn.Parameter, name: str) -> None:
-    """A graph that has `param` as a leaf cannot store its gradient once it has a history."""
+    """The engine aborts the process at the `AccumulateGrad` of a tensor that has a history."""
 
     def refuse(grads: object) -> None:
         raise SubclassError(
@@ -183,9 +183,13 @@ def _refuse_earlier_graphs(param: nn.Parameter, name: str) -> None:
             "Run forward again."
         )
 
-    # The node goes with the last graph that holds it, and each such graph holds the tensor.
-    if _compat.use_count(param) > 1:
-        torch.autograd.graph.get_gradient_edge(param).node.register_prehook(refuse)
+    if (holders := _compat.use_count(param)) == 1:
+        return
+    accumulator = torch.autograd.graph.get_gradient_edge(param).node
+    # A node that was made just now, because no graph had one, would be one more holder.
+    if _compat.use_count(param) == holders:
+        accumulator.register_prehook(refuse)
+        _compat.swap_tensor_impl(param, torch.Tensor.detach(param))
 
 
 def _refuse_ddp(ddp: nn.Module) -> None:

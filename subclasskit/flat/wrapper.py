@@ -51,11 +51,10 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         unused: Literal["raise", "zero"] = "raise",
     ) -> None:
         _check_arguments(module, leaf, unused)
-        with _compat.without_user_modes():
-            if param_buckets is None:
-                buckets = default_buckets(module, leaf)
-            else:
-                buckets = checked_buckets(module, param_buckets)
+        if param_buckets is None:
+            buckets = default_buckets(module, leaf)
+        else:
+            buckets = checked_buckets(module, param_buckets)
         super().__init__(module)
         self._sk_leaf, self._sk_chose_buckets = leaf, param_buckets is None
         self._sk_buckets: list[Bucket] = []
@@ -114,13 +113,16 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         self._sk_module.apply(fn)
         return self
 
-    @uninterrupted
     def unflatten(self) -> nn.Module:
         """Returns the module with ordinary parameters, which keep their identity and gradients."""
+        self._sk_unflatten()
+        return self._sk_module
+
+    @uninterrupted
+    def _sk_unflatten(self) -> None:
         while self._sk_buckets:
             self._sk_buckets[-1].unflatten()
             self._sk_buckets.pop()
-        return self._sk_module
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_sk_")):

@@ -69,9 +69,9 @@ class BlockDiagonal(Wrapper):
         return self.from_dense(grad, len(self.blocks))
 
 
-def is_zero_off_block(w: BlockDiagonal) -> bool:
-    """False also where that cannot be known, as while compiling. It waits for a GPU."""
-    return _compat.has_values(w.off_block) and not w.off_block.item()
+def is_zero_off_block(w: BlockDiagonal, *, may_wait: bool = False) -> bool:
+    """False also where that cannot be known: while compiling, or without a wait for the device."""
+    return (may_wait or w.is_cpu) and _compat.has_values(w.off_block) and not w.off_block.item()
 
 
 def _on_diagonal(count: int, device: torch.device) -> Tensor:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from .. import _compat
+from .._core.memory import byte_range
+from .._core.protocols import WrapperTensor
 from ..errors import ArgumentError
 
 Shape = tuple[int, ...]
@@ -148,7 +150,16 @@ def destination(caller: str, out: Tensor, X: Tensor, shape: Shape) -> None:
 
 
 def _same_memory(a: Tensor, b: Tensor) -> bool:
-    return a is b or (_compat.is_unobserved(a, b) and a.data_ptr() == b.data_ptr() != 0)
+    if a is b or torch.compiler.is_compiling():
+        return a is b
+    return (start := _start(a)) is not None and start == _start(b)
+
+
+def _start(t: Tensor) -> tuple[int, int] | None:
+    """Where the memory of `t` begins, if it has any."""
+    inner = t._sk_unwrap_transparent() if isinstance(t, WrapperTensor) else t
+    found = None if _compat.overrides_dispatch(inner) else byte_range(inner)
+    return (found.space, found.start) if found else None
 
 
 def no_gradients(caller: str, **operands: object) -> None:

@@ -165,9 +165,11 @@ def _outer_vmap(info: Any, dims: Any, X: Tensor, Y: Tensor, k: int, n: int) -> t
 # ----------------------------------------------------------------------------------- autocast
 
 
-def _autocast(op: Any, device: str, *args: Any) -> Tensor:
+def _autocast(op: Any, device: str | None, *args: Any) -> Tensor:
     cast = [a.to(checks.compute_dtype(a)) if isinstance(a, Tensor) else a for a in args]
-    with torch.autocast(device, enabled=False):
+    # The backend behind PrivateUse1 is named after this is registered. Each operator's second
+    # argument is a tensor.
+    with torch.autocast(device or args[1].device.type, enabled=False):
         return op(*cast)
 
 
@@ -184,6 +186,7 @@ def _register(op: Any, value: Any, meta: Any, derivative: Any, vmap: Any) -> Non
     # `register_autocast` casts to one fixed dtype, not to the one that the block asks for.
     for device in ("cpu", "cuda", "mps", "xpu"):
         library.impl(op, functools.partial(_autocast, op, device), f"Autocast{device.upper()}")
+    library.impl(op, functools.partial(_autocast, op, None), "AutocastPrivateUse1")
 
 
 _register(addmm, _addmm_value, _addmm_meta, BlockDiagAddmm, _addmm_vmap)

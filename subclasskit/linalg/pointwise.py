@@ -52,7 +52,7 @@ def _rule_for(op: Any) -> Callable[..., Any]:
             return NotImplemented
         # The result's gradient would be cut down to its blocks, and a scalar's is a sum over all.
         trained = torch.is_grad_enabled() and any(t.requires_grad for t in scalars)
-        if trained and not (scales and is_zero_off_block(ours[0])):
+        if trained and not (scales and is_zero_off_block(ours[0], may_wait=target is not None)):
             if target is None:
                 return NotImplemented
             raise DispatchError(

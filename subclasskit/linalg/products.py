@@ -21,7 +21,7 @@ aten = torch.ops.aten
 def _times_blocks(bias: Tensor | None, X: Tensor, blocks: Tensor, w: BlockDiagonal) -> Tensor:
     """`X @ w + bias`, or with `w.T` if `blocks` are the transposes of its own."""
     result = block_diag_addmm(bias, X, blocks)
-    if w.is_cpu and is_zero_off_block(w):
+    if is_zero_off_block(w):
         return result
     # Each output also gets `off_block` times the sum of the inputs that are outside its block.
     b, k, n = blocks.shape
@@ -29,6 +29,18 @@ def _times_blocks(bias: Tensor | None, X: Tensor, blocks: Tensor, w: BlockDiagon
     sums = torch.where(off_block != 0, X.unflatten(-1, (b, k)).sum(-1, keepdim=True), 0)
     rest = off_block * (sums.sum(-2, keepdim=True) - sums)
     return (result.unflatten(-1, (b, n)) + rest.to(result.dtype)).flatten(-2)
+
+
+def _both_block_diagonal(left: BlockDiagonal, right: BlockDiagonal) -> Any:
+    if len(left.blocks) != len(right.blocks):
+        return NotImplemented
+    trains = torch.is_grad_enabled() and (left.blocks.requires_grad or right.blocks.requires_grad)
+    if trains and not left.is_cpu:
+        # Only the values show whether the product is block-diagonal, and a step must not wait.
+        return _times_blocks(None, left.materialize(), right.blocks, right)
+    if is_zero_off_block(left, may_wait=True) and is_zero_off_block(right, may_wait=True):
+        return BlockDiagonal(torch.bmm(left.blocks, right.blocks))
+    return NotImplemented
 
 
 def _fits(left: Tensor, right: Tensor) -> bool:
@@ -45,10 +57,7 @@ def _matmul(left: Tensor, right: Tensor) -> Any:
             return NotImplemented
         return _times_blocks(None, left, right.blocks, right)
     if isinstance(right, BlockDiagonal):
-        aligned = len(left.blocks) == len(right.blocks)
-        if aligned and is_zero_off_block(left) and is_zero_off_block(right):
-            return BlockDiagonal(torch.bmm(left.blocks, right.blocks))
-        return NotImplemented
+        return _both_block_diagonal(left, right)
     if right.dim() == 1:
         return _times_blocks(None, right, left.blocks.mT, left)
     return _times_blocks(None, right.mT, left.blocks.mT, left).mT.contiguous()

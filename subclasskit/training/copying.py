@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import copy
+import functools
+import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from .. import _compat
 from .._core import pytree
-from .._core.protocols import AnnotatedTensor
+from .._core.protocols import AnnotatedTensor, ManagedTensor
+from .._core.warn import warn_once
 from ..errors import ArgumentError
 from ..parameters import annotations_of, combine
 
@@ -68,18 +73,82 @@ def copy_annotations(old: torch.Tensor, new: torch.Tensor, convert: Callable[[An
     elif annotations_of(old):
         # A class that `sk.register` admitted has no declared fields, only the attributes below.
         object.__setattr__(new, "__class__", combine(type(new), *annotations_of(old)))
-    elif type(new) in (torch.Tensor, nn.Parameter) and _is_bare_subclass(type(old)):
-        new.__class__ = type(old)
-    else:
+    elif not _copy_parameter_class(old, new):
         return
     for key, value in vars(old).items():
         if key not in vars(new) and not key.startswith(("_sk_", "__")):
             vars(new)[key] = pytree.tree_map(convert, value)
 
 
-def _is_bare_subclass(cls: type) -> bool:
-    """A parameter class that was never registered, and adds only attributes and methods."""
-    behaviour = ("__torch_function__", "__torch_dispatch__", "grad", "data")
+def _copy_parameter_class(old: torch.Tensor, new: torch.Tensor) -> bool:
+    """Gives `new` the class of `old`, if that is a parameter class that was never registered."""
+    cls = type(old)
+    if not issubclass(cls, nn.Parameter) or cls is nn.Parameter or isinstance(old, ManagedTensor):
+        return False
+    if type(new) is cls:
+        return not _compat.overrides_dispatch(new)
     own = (vars(base) for base in cls.__mro__ if base not in nn.Parameter.__mro__)
-    is_subclass = issubclass(cls, nn.Parameter) and cls is not nn.Parameter
-    return is_subclass and not any(name in body for body in own for name in behaviour)
+    manages_data = any(name in body for body in own for name in ("grad", "data"))
+    if type(new) in (torch.Tensor, nn.Parameter) and not (
+        manages_data
+        or _compat.overrides_dispatch(old)
+        or cls.__basicsize__ != type(new).__basicsize__
+    ):
+        new.__class__ = cls
+        return True
+    if new.is_leaf:
+        warn_once(
+            ("class not copied", cls),
+            f"A copy of a {cls.__name__} is a {type(new).__name__}, since that class manages its "
+            'own data.\nTake it with by="reference", or copy the model with copy.deepcopy.',
+        )
+    return False
+
+
+def deepcopy_sharing_handles(item: Any, memo: dict[int, Any]) -> Any:
+    """`copy.deepcopy`, except that what has no copy, such as a lock or a file, is shared."""
+    attempt = dict(memo)
+    try:
+        copied = copy.deepcopy(item, attempt)
+    except TypeError:
+        # The failed attempt has left half-built objects in its memo.
+        attempt = {id(handle): handle for handle in _handles(item, set(memo))} | memo
+        try:
+            copied = copy.deepcopy(item, attempt)
+        except TypeError as error:
+            raise ArgumentError(
+                f"module_clone cannot copy an attribute of {type(item).__name__}: {error}.\n"
+                "Give its class a __deepcopy__, or remove it while cloning."
+            ) from error
+    memo.update(attempt)
+    return copied
+
+
+def _handles(item: Any, seen: set[int]) -> list[Any]:
+    """The objects under `item` that Python refuses to copy."""
+    found, stack, held = [], [item], []
+    while stack:
+        node = stack.pop()
+        if id(node) in seen or isinstance(node, torch.Tensor | type | types.FunctionType):
+            continue
+        seen.add(id(node))
+        held.append(node)  # An id must not be used again.
+        if isinstance(node, types.MethodType):
+            stack.append(node.__self__)
+        elif isinstance(node, functools.partial):
+            stack += [node.func, node.args, node.keywords]
+        elif (children := pytree.children(node)) is not None:
+            stack += children.values()
+        elif not isinstance(node, nn.Module) and _refuses_copy(node):
+            found.append(node)
+        else:
+            stack += getattr(node, "__dict__", {}).values()
+    return found
+
+
+def _refuses_copy(item: object) -> bool:
+    try:
+        copy.copy(item)
+    except TypeError:
+        return not hasattr(type(item), "__deepcopy__")
+    return False

@@ -41,11 +41,13 @@ def recover_state_dict(target: Any, state: Any) -> None:
                 optimizer.load_state_dict(value)
             except (KeyError, TypeError, ValueError, RuntimeError) as error:
                 raise _mismatch(type(optimizer).__name__, f"refused it ({error})") from error
-    for container, key, value in (write for write in writes if not is_optimizer(write[0])):
-        old = container[key]
-        if old is not None and not value.is_leaf and not annotations_of(value):
-            copy_annotations(old, value, lambda field: field)
-        container[key] = value
+        for container, key, value in (write for write in writes if not is_optimizer(write[0])):
+            old = container[key]
+            if old is not None and not value.is_leaf and not annotations_of(value):
+                undo.save_python_state(value)
+                copy_annotations(old, value, lambda field: field)
+            undo.on_rollback(container.__setitem__, key, old)
+            container[key] = value
 
 
 def _writes(target: Any, state: Any, name: str) -> Iterator[Write]:

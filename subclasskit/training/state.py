@@ -5,7 +5,6 @@ The names, arguments and autograd graphs are those of TorchOpt 0.7.
 
 from __future__ import annotations
 
-import copy
 from typing import Any, Literal, TypeVar
 
 import torch
@@ -14,7 +13,7 @@ from torch import nn
 from .. import _compat
 from .._core import pytree
 from ..errors import ArgumentError
-from .copying import Copier
+from .copying import Copier, deepcopy_sharing_handles
 from .targets import (
     Container,
     ModuleState,
@@ -121,12 +120,12 @@ def module_clone(
         # A copy of a FlattenParamsWrapper moves its parameters into a new buffer, and these are
         # the original's or are computed from them. So the clone is of the module inside.
         for alias, inner in _module_aliases(objects):
-            memo[id(alias)] = copy.deepcopy(inner, memo)
+            memo[id(alias)] = deepcopy_sharing_handles(inner, memo)
 
     def clone(item: Any) -> Any:
         if not has_state(item):
             return copier(item)
-        cloned = copy.deepcopy(item, memo)
+        cloned = deepcopy_sharing_handles(item, memo)
         if isinstance(item, nn.Module):
             # A module with its own __deepcopy__, such as a scripted one, may ignore the memo.
             owns, news = (sum(extract_module_containers(m), ()) for m in (item, cloned))

@@ -13,6 +13,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.testing._internal.two_tensor import TwoTensor
 
 import subclasskit as sk
+from subclasskit.flat.layout import Layout
 from tests.flat.models import (
     LEAVES,
     NoDecay,
@@ -112,18 +113,17 @@ def test_ties_are_stored_once(leaf):
 
 
 @each_leaf
-def test_each_old_storage_is_freed_before_the_next_buffer_is_made(leaf):
+def test_each_old_storage_is_freed_before_the_next_buffer_is_made(leaf, monkeypatch):
     model = mlp()
     old = [StorageWeakRef(p.untyped_storage()) for p in model.parameters()]
     freed = []
 
-    @sk.observer(ops=[torch.ops.aten.empty])
-    def allocations(op, args, kwargs, out):
-        if out.numel():
-            freed.append(sum(ref.expired() for ref in old))
+    def allocate(layout, empty=Layout.empty):
+        freed.append(sum(ref.expired() for ref in old))
+        return empty(layout)
 
-    with allocations():
-        sk.FlattenParamsWrapper(model, [model[i].parameters() for i in (0, 1, 3)], leaf=leaf)
+    monkeypatch.setattr(Layout, "empty", allocate)
+    sk.FlattenParamsWrapper(model, [model[i].parameters() for i in (0, 1, 3)], leaf=leaf)
     assert freed == [0, 2, 4]
     assert all(ref.expired() for ref in old)
 

@@ -36,7 +36,8 @@ _grad_fn_of = _compat.raw_grad_fn.__get__
 class Member(ReportsWrites, torch.Tensor):
     """A parameter whose `grad_fn` leads to the flat buffer, but which reports `is_leaf=True`."""
 
-    _sk_bucket: FlatLeafBucket
+    # It is None on the stand-in that the compiler traces with.
+    _sk_bucket: FlatLeafBucket | None = None
     _sk_index: int
 
     # They are repeated here so that they come before a wrapper's in the MRO.
@@ -58,14 +59,17 @@ class Member(ReportsWrites, torch.Tensor):
 
     @property
     def grad(self) -> torch.Tensor | None:
-        return self._sk_bucket.grads[self._sk_index]
+        bucket = self._sk_bucket
+        return _compat.raw_grad.__get__(self) if bucket is None else bucket.grads[self._sk_index]
 
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
-        bucket, index = self._sk_bucket, self._sk_index
+        if (bucket := self._sk_bucket) is None:
+            _compat.raw_grad.__set__(self, value)
+            return
         if value is not None:
-            require_like(self, value, f"{bucket.names[index][0]}.grad")
-        bucket.grads[index] = value
+            require_like(self, value, f"{bucket.names[self._sk_index][0]}.grad")
+        bucket.grads[self._sk_index] = value
 
     @grad.deleter
     def grad(self) -> None:
@@ -77,7 +81,9 @@ class Member(ReportsWrites, torch.Tensor):
 
     @requires_grad.setter
     def requires_grad(self, value: bool) -> None:
-        if value and not self.requires_grad:
+        if self._sk_bucket is None:
+            _compat.raw_requires_grad.__set__(self, value)
+        elif value and not self.requires_grad:
             self._sk_bucket.attach_to_flat_grad([self._sk_index])
         elif not value:
             _cut_history(self)
@@ -98,7 +104,8 @@ class Member(ReportsWrites, torch.Tensor):
         return handle
 
     def _sk_written(self) -> None:
-        self._sk_bucket.versions.member_written()
+        if self._sk_bucket is not None:
+            self._sk_bucket.versions.member_written()
 
     def register_post_accumulate_grad_hook(self, hook: Callable[..., None]) -> RemovableHandle:
         hooks = _compat.post_accumulate_grad_hooks(self)
@@ -138,8 +145,20 @@ _MEMBER_KEYS = ("_sk_bucket", "_sk_index")
 def _member_class(cls: type) -> type:
     if cls is nn.Parameter:
         return FlatMember
+
+    def unflatten(*args: Any) -> torch.Tensor:
+        out: torch.Tensor = cls.__tensor_unflatten__(*args)  # type: ignore[attr-defined]
+        # A compiled function requires its inputs to have the class that it was traced with.
+        if _compat.is_fake(out):
+            set_annotated_class(out, _member_class(cls), annotations_of(out))
+        return out
+
+    body = {
+        "__module__": __name__,
+        "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
+        "__tensor_unflatten__": staticmethod(unflatten),
+    }
     # The wrapper comes before IndirectParameter, so that it handles the operators.
-    body = {"__module__": __name__, "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs)}
     return type(f"Flat{cls.__name__}", (Member, cls, IndirectParameter), body)
 
 

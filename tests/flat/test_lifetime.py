@@ -11,6 +11,7 @@ from torch import nn
 import subclasskit as sk
 from tests.flat.interrupts import interrupted
 from tests.flat.models import (
+    NoDecay,
     adamw,
     assert_linked,
     assert_same,
@@ -152,3 +153,13 @@ def test_hooks_of_members_run_once_whenever_they_were_registered():
         param.register_hook(lambda grad, name=name: calls.append(name))
     loss.backward()
     assert sorted(calls) == ["a", "after", "b", "before"]
+
+
+@pytest.mark.parametrize("annotated", [False, True])
+def test_wrapped_members_of_a_flat_leaf_compile(annotated):
+    torch.compiler.reset()
+    module = sk.wrap(mlp(), Inner, "*.bias")
+    plain, model = pair(sk.annotate(module, NoDecay) if annotated else module, "flat")
+    train(torch.compile(model, backend="aot_eager", fullgraph=True), adamw(model.flat_parameters()))
+    train(plain, adamw(plain.parameters()))
+    assert_same(model, plain)

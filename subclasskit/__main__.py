@@ -54,6 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--checks", nargs="+", metavar="NAME", help="checks or cases to run; globs work")
     add("--shape", type=_shape, help="of the samples (default: 16,32)")
     add("--dtype", type=_dtype, help="of the samples (default: float32)")
+    add("--device", help="of the samples (default: cpu)")
     add("--tolerance", type=float, help="error of the encoding, relative to the largest element")
     add("--compute-tolerance", type=float, help="the same for plain results")
     add("--structured", action="store_true", help="the factory keeps only part of a tensor")

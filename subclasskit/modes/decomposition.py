@@ -13,6 +13,7 @@ from .. import _compat
 from .._core.op_schema import Args, Kwargs, OpSchema, overloads, schema_of
 from .._core.protocols import WrapperTensor
 from .._core.pytree import tensors_in, tree_leaves_with_path, tree_map
+from .recomputation import note_higher_order_operator
 from .stack import StackEntry
 
 # By `id`, the operators that are never decomposed, each with a function to call it by position.
@@ -40,6 +41,7 @@ def decomposition_of(
     """A function that runs `op` without showing it to `mode`, or None if `mode` should see it."""
     if isinstance(op, _compat.HigherOrderOperator):
         _compat.guard_against_modes(True)
+        note_higher_order_operator(mode)
         if op.name() in _COMPUTING:
             return _under(mode, _compat.eager_kernel(op))
         return functools.partial(_call_with_bodies_under, mode, op)
@@ -47,12 +49,18 @@ def decomposition_of(
     if schema.qualified_name in HIDDEN:
         return op
     if schema.decompose is None:
-        DIRECT_CALLS[id(op)] = _quickest_call(schema)
+        if not counts_its_own_writes(schema):
+            DIRECT_CALLS[id(op)] = _quickest_call(schema)
         return None
     # A composite operator arrives whole when autograd, which would have split it, is off.
     if any(_compat.has_backend_kernel(op, tensor) for tensor in tensors_in(args, kwargs)):
         return None
     return _under(mode, schema.decompose)
+
+
+def counts_its_own_writes(schema: OpSchema) -> bool:
+    """Whether autograd leaves version counters to the kernel, which skips them under a mode."""
+    return bool(schema.written) and schema.name.startswith("_foreach_")
 
 
 def _quickest_call(schema: OpSchema) -> Callable[..., Any]:

@@ -9,12 +9,14 @@ from collections.abc import Callable, Iterable, Sequence
 from types import TracebackType
 from typing import Any, ClassVar, Self, TypeVar, cast
 
+import torch
+
 from .. import _compat
 from .._core.op_schema import OpSchema, overloads, schema_of
 from .._core.rules import RuleTable, arguments_for, name_of, operator_rules
 from .._core.type_errors import HiddenTypeError, pending, raise_swallowed, record
 from ..errors import ArgumentError, DefinitionError
-from .decomposition import DIRECT_CALLS, HIDDEN, decomposition_of
+from .decomposition import DIRECT_CALLS, HIDDEN, counts_its_own_writes, decomposition_of
 from .operator_set import OperatorSet
 from .recomputation import note_result
 from .results import checked_result
@@ -189,6 +191,8 @@ class Mode(StackEntry):
         if id(op) not in DIRECT_CALLS and (decomposed := decomposition_of(self, op, args, kwargs)):
             return decomposed(*args, **kwargs)
         schema = schema_of(op)
+        if schema.written and counts_its_own_writes(schema):
+            torch.autograd.graph.increment_version(schema.targets(args, kwargs))
         wanted = self._sk_ops is None or id(op) in self._sk_ops
         if self._sk_has_rules or (wanted and self._sk_dispatches):
             out = self._sk_result(schema, args, kwargs, wanted)

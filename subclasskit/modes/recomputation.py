@@ -11,9 +11,11 @@ from typing import Any
 
 import torch
 from torch.autograd.function import BackwardCFunction
+from torch.utils.checkpoint import CheckpointFunction
 
 from .. import _compat
 from .._compat import callers
+from .._core.warn import warn_once
 from ..errors import DispatchError
 from .stack import BLOCK_HOOKS, Block, StackEntry, modes_in
 
@@ -25,6 +27,8 @@ class _Record:
         # The blocks that are open inside the region, and that a recomputation will open too.
         self.blocks: set[Block] = set()
         self.needed: dict[int, StackEntry] = {}
+        # For a higher-order operator, every mode that was active, whether or not it took part.
+        self.active: list[StackEntry] = []
         self.is_watched = False
 
     def enters(self, mode: StackEntry) -> bool:
@@ -90,6 +94,11 @@ def _note_block(block: Block) -> None:
         record.blocks.add(block)
 
 
+def note_higher_order_operator(mode: StackEntry) -> None:
+    for region in callers.autograd_functions_in_forward():
+        _record_of(region).active.append(mode)
+
+
 def note_result(mode: StackEntry) -> None:
     """Records that the `dispatch` or a rule of `mode` has decided the result of an operator."""
     for region in _regions_in_forward():
@@ -106,10 +115,20 @@ def note_result(mode: StackEntry) -> None:
                 "@sk.observer if the mode only looks."
             )
     node = _compat.current_autograd_node()
-    if isinstance(node, BackwardCFunction) and not callers.always_recomputes(node):
+    if not isinstance(node, BackwardCFunction):
+        return
+    record = _record_of(node)
+    if not callers.always_recomputes(node):
         # Such a Function is checked after its backward, which may have entered the mode itself.
-        record = _record_of(node)
         record.needed = {key: m for key, m in record.needed.items() if not mode._sk_equals(m)}
+    elif not issubclass(callers.function_of(node), CheckpointFunction):
+        # Its backward is one graph, in which nothing tells the recomputation from the rest.
+        if not any(map(mode._sk_equals, record.active)):
+            warn_once(
+                ("recomputed under a mode", type(mode)),
+                f"The backward of {callers.function_of(node).__name__} recomputes its forward under "
+                f"{mode!r}, which that forward ran without.\nRun the forward inside the block too.",
+            )
 
 
 BLOCK_HOOKS.append(_note_block)

@@ -11,6 +11,7 @@ from .._compat import callers
 from .._core.op_schema import Args, Kwargs, schema_of
 from .._core.protocols import OperatorRunner
 from .._core.pytree import map_tensors, tensors_in
+from .._core.warn import warn_once
 from ..errors import ArgumentError, DispatchError
 from ..wrappers import Wrapper, is_transparent, layers, tensor
 from ..wrappers.autograd import unwrap
@@ -137,4 +138,10 @@ class ModeTensor(Wrapper, OperatorRunner):
         # Modes run before tensor subclasses, so each mode that is entered has seen this operator.
         entered = set(map(id, entered_modes()))
         modes = [mode for mode in unfused(self.under) if id(mode) not in entered]
+        if torch.compiler.is_compiling() and any(mode._sk_observes for mode in modes):
+            warn_once(
+                ("compiled observer", *map(type, modes)),
+                f"A ModeTensor under {self.under!r} is being compiled, so it is observed only while "
+                "it is traced.\nCall the function inside `with` the mode, where it runs eagerly.",
+            )
         return run_under(merge_observers(modes), op, args, kwargs)

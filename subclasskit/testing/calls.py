@@ -35,7 +35,12 @@ class Call:
         stand_ins = dict(zip(map(id, self.operands()), operands, strict=True))
         args, kwargs = map_tensors(lambda t: stand_ins[id(t)], (self.args, self.kwargs))
         torch.default_generator.manual_seed(0)
-        return self.function(*args, **kwargs)
+        # Each side draws the same numbers on a device too, as its generator is put back.
+        used = [t.device for t in operands if t.device.type not in ("cpu", "meta")][:1]
+        if not used:
+            return self.function(*args, **kwargs)
+        with torch.random.fork_rng(used, device_type=used[0].type):
+            return self.function(*args, **kwargs)
 
 
 class _Run:
@@ -61,7 +66,9 @@ class _Run:
             allow_unused=True,
         )
         return {
-            index: torch.zeros(leaf.shape, dtype=leaf.dtype) if grad is None else grad
+            index: torch.zeros(leaf.shape, dtype=leaf.dtype, device=leaf.device)
+            if grad is None
+            else grad
             for (index, leaf), grad in zip(self.inputs.items(), found, strict=True)
         }
 
@@ -178,7 +185,11 @@ def _compare_backward(subject: Subject, actual: _Run, expected: _Run) -> None:
             if not actual.results[index].requires_grad:
                 raise Wrong(f"result {index} does not require grad, so no gradient would flow")
             dense = result.layout == torch.strided
-            cotangent = torch.randn(result.shape).to(result.dtype) if dense else result.detach()
+            cotangent = (
+                torch.randn(result.shape).to(result.device, result.dtype)
+                if dense
+                else result.detach()
+            )
             is_complex = dense and result.is_complex()
             cotangents[index] = cotangent * (0.6 + 0.8j) if is_complex else cotangent
     try:

@@ -19,6 +19,7 @@ def check(
     checks: str | Iterable[str] | None = None,
     shape: tuple[int, ...] = (16, 32),
     dtype: torch.dtype = torch.float32,
+    device: torch.device | str = "cpu",
     tolerance: float = 0.0,
     compute_tolerance: float = 0.0,
     structured: bool = False,
@@ -37,7 +38,7 @@ def check(
     Args:
         make: Turns a dense tensor into the subclass. A sample on which it raises is skipped.
         checks: Checks ("writes") or cases ("writes.through_*") to run; by default all.
-        shape, dtype: Those of the samples.
+        shape, dtype, device: Those of the samples.
         tolerance: The error that encoding may add, as a fraction of the largest element.
         compute_tolerance: The same for plain results, if the subclass only approximates them.
         structured: `make` keeps only part of a tensor, as a mask does.
@@ -55,8 +56,19 @@ def check(
     from . import isolation, selection
     from .checks.trial import Trial
     from .opinfo import Sweep, require_extra
+    from .subject import checked_device
 
-    trial = Trial(make, dense, tolerance, compute_tolerance, dtype, shape, structured, backend)
+    trial = Trial(
+        make,
+        dense,
+        tolerance,
+        compute_tolerance,
+        dtype,
+        shape,
+        structured,
+        backend,
+        device=checked_device(device),
+    )
     chosen = selection.select(checks, opinfo)
     sweeps = {name: Sweep(form, max_samples=max_samples) for name, form in selection.SWEEPS.items()}
     may_fail = selection.checked_reasons("expected_failures", expected_failures)

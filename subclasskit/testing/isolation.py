@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
+from .._core.warn import warn_once
 from ..errors import ArgumentError, SubclassError
 from . import workers
 from .outcomes import Outcome, format_error
@@ -40,7 +40,8 @@ def _outcomes(plan: Plan, isolate: bool, timeout: float, progress: Progress) -> 
             yield from _in_workers(plan, timeout, progress)
             return
         except workers.Unavailable as reason:
-            warnings.warn(
+            warn_once(
+                ("no worker", str(reason)),
                 f"The checks run without a worker process, so a crash will end this one: {reason}. "
                 "Define the subclass in a module that can be imported and install cloudpickle, "
                 "or pass isolate=False.",

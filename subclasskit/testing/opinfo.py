@@ -99,7 +99,7 @@ class Sweep:
 
     def _entry(self, subject: Subject, name: str, entry: Any) -> Outcome:
         samples: list[tuple[int, Any]] = []
-        listed = attempt(name, lambda: samples.extend(self._samples(entry, subject.dtype)))
+        listed = attempt(name, lambda: samples.extend(self._samples(entry, subject)))
         if not samples:
             return Outcome(name, "skipped", listed.detail or "OpInfo has no sample")
         outcomes: list[Outcome] = []
@@ -116,9 +116,10 @@ class Sweep:
         detail = tally if found.status == "equal" else f"{found.detail} ({found.name}; {tally})"
         return Outcome(name, found.status, detail)
 
-    def _samples(self, entry: Any, dtype: torch.dtype) -> list[tuple[int, Any]]:
-        if not entry.supports_dtype(dtype, "cpu"):
-            raise Skip(f"torch has no {dtype} kernel for the CPU")
+    def _samples(self, entry: Any, subject: Subject) -> list[tuple[int, Any]]:
+        dtype, device = subject.dtype, subject.device
+        if not entry.supports_dtype(dtype, device.type):
+            raise Skip(f"torch has no {dtype} kernel for the {device.type.upper()}")
         if self.variant == "inplace" and entry.inplace_variant is None:
             raise Skip("it has no in-place form")
         if self.variant == "out" and not entry.supports_out:
@@ -129,13 +130,14 @@ class Sweep:
             and (self.variant != "inplace" or entry.supports_inplace_autograd)
             and entry.supports_autograd
             and (dtype.is_floating_point or dtype.is_complex)
-            and dtype in entry.supported_backward_dtypes("cpu")
+            and dtype in entry.supported_backward_dtypes(device.type)
         )
         # The seed is the name, so that an entry gets the same samples alone as in a whole sweep.
         seed = zlib.crc32(entry.full_name.encode())
         with _seeded(seed):
             # `sample_inputs` would walk the Python stack in search of a running test.
-            samples = list(enumerate(entry.sample_inputs_func(entry, "cpu", dtype, differentiate)))
+            made = entry.sample_inputs_func(entry, str(device), dtype, differentiate)
+            samples = list(enumerate(made))
         if self.max_samples is not None:
             # The first few are mostly scalars and empty tensors.
             random.Random(seed).shuffle(samples)

@@ -34,6 +34,8 @@ _HINTS = {
     "in the tensor's state passed to torch.serialization.add_safe_globals.",
     "modules": "Handle detach, _to_copy and empty_like for every field, define "
     "__tensor_flatten__, and pass share_memory_ on to the inner tensors.",
+    "devices": "Pass the device of _to_copy on to every inner tensor, and take the wrapper's own "
+    "device from them.",
     "optimizers": "Optimizers need in-place and _foreach operators that write back, and a "
     "zeros_like that is not lossy, as it holds their state.",
     "inference_mode": "Composite operators such as linear arrive whole here, and a view of a "

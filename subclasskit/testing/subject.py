@@ -28,6 +28,23 @@ def clone_with_storage(tensor: torch.Tensor) -> torch.Tensor:
     return empty.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
+def checked_device(given: Any) -> torch.device:
+    """The device that `given` names. Starting it here would keep a fork from using it."""
+    try:
+        device = torch.device(given)
+        count = 1 if device.type == "cpu" else torch.get_device_module(device).device_count()
+    except (RuntimeError, TypeError) as error:
+        raise ArgumentError(
+            f"`device` is {given!r}, which is no device that holds values.\n"
+            "Pass one such as 'cpu' or 'cuda:0'."
+        ) from error
+    if (device.index or 0) >= count:
+        raise ArgumentError(
+            f"`device` is {device}, and this machine has {count} of that kind.\nPass another."
+        )
+    return device
+
+
 @dataclasses.dataclass(frozen=True)
 class Subject:
     make: Make
@@ -35,6 +52,7 @@ class Subject:
     tolerance: float = 0.0
     compute_tolerance: float = 0.0
     dtype: torch.dtype = torch.float32
+    device: torch.device = dataclasses.field(default=torch.device("cpu"), kw_only=True)
 
     def __post_init__(self) -> None:
         for name in ("make",) if self.dense is None else ("make", "dense"):

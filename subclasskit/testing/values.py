@@ -91,6 +91,8 @@ def difference(
         return problem
     if expected.is_meta:
         return None
+    # Not every device has 64-bit floats.
+    actual, expected = actual.cpu(), expected.cpu()
     if expected.is_floating_point() or expected.is_complex():
         wide = torch.complex128 if expected.is_complex() else torch.float64
         actual, expected = actual.to(wide), expected.to(wide)

@@ -107,3 +107,13 @@ def test_moves_keep_annotations(wrap, preserved):
     for device in (DEVICE, torch.device("cpu")):
         weight = model.to(device).weight
         assert (weight.device, sk.annotations_of(weight)) == (device, {Noted: {"note": "n"}})
+
+
+@pytest.mark.parametrize("make", [doubled_sin, lambda: located(seen=[])])
+def test_a_foreach_write_between_forward_and_backward_is_noticed(make):
+    weight = ones()
+    loss = weight.square().sum()
+    with make(), torch.no_grad():
+        torch._foreach_mul_([weight], 2)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -1,6 +1,6 @@
 """The named checks. A check is a set of cases, and a case is one experiment on a `Trial`."""
 
-from . import contents, execution, mutation, operations, persistence, training
+from . import contents, devices, execution, mutation, operations, persistence, training
 from .trial import Check
 
 CHECKS: dict[str, Check] = {
@@ -16,6 +16,7 @@ CHECKS: dict[str, Check] = {
         persistence.copying,
         persistence.saving,
         persistence.modules,
+        devices.devices,
         training.optimizers,
         execution.inference_mode,
         execution.compiled,

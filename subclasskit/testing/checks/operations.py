@@ -31,7 +31,7 @@ operators.table(
     softmax=lambda x: x.softmax(-1),
     sort=lambda x: x.sort(stable=True),
     index=lambda x: x[torch.tensor([-1, 0, 0])],
-    embedding=lambda x: F.embedding(torch.tensor([[1, 0], [0, 0]]), x),
+    embedding=lambda x: F.embedding(torch.tensor([[1, 0], [0, 0]], device=x.device), x),
     zeros_like=lambda x: torch.zeros_like(x),
     ones_like=lambda x: torch.ones_like(x),
     to_float64=lambda x: x.to(torch.float64),

@@ -131,7 +131,11 @@ def _kept(trial: Trial, move: Callable[[Layer], Layer]) -> None:
 
 
 modules.table(
-    _kept, parameter=lambda layer: layer, to_cpu=lambda layer: layer.cpu(), deepcopy=copy.deepcopy
+    _kept,
+    parameter=lambda layer: layer,
+    # A move that changes nothing, which is named after the default device.
+    to_cpu=lambda layer: layer.to(layer.weight.device),
+    deepcopy=copy.deepcopy,
 )
 
 
@@ -158,7 +162,7 @@ modules.table(
 
 @modules.case
 def _to_empty(trial: Trial) -> None:
-    _moved(trial, lambda layer: layer.to("meta").to_empty(device="cpu"), has_values=False)
+    _moved(trial, lambda layer: layer.to("meta").to_empty(device=trial.device), has_values=False)
 
 
 @modules.case

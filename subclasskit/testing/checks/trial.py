@@ -42,10 +42,12 @@ class Trial(Subject):
         """A plain tensor, by default of the sample's shape."""
         size = shape or self.shape
         if self.dtype.is_complex:
-            return torch.randn(size, dtype=self.dtype)
+            return torch.randn(size, dtype=self.dtype).to(self.device)
         if self.dtype.is_floating_point:
-            return torch.randn(size).to(self.dtype)
-        return torch.randint(2 if self.dtype == torch.bool else 10, size).to(self.dtype)
+            return torch.randn(size).to(self.device, self.dtype)
+        return torch.randint(2 if self.dtype == torch.bool else 10, size).to(
+            self.device, self.dtype
+        )
 
     def pair(self) -> tuple[torch.Tensor, torch.Tensor]:
         """A new tensor of the subclass, and the plain one that it stands for."""
@@ -75,6 +77,9 @@ class Trial(Subject):
         """The class, the value and the simple public attributes all came through."""
         self.same_class(what, actual, original)
         self.same(what, actual, original, exact=True)
+        self.same_attributes(what, actual, original)
+
+    def same_attributes(self, what: str, actual: torch.Tensor, original: torch.Tensor) -> None:
         for name, wanted in vars(original).items():
             if not name.startswith("_") and isinstance(wanted, _SIMPLE):
                 if not hasattr(actual, name):

@@ -121,14 +121,15 @@ def note_result(mode: StackEntry) -> None:
     if not callers.always_recomputes(node):
         # Such a Function is checked after its backward, which may have entered the mode itself.
         record.needed = {key: m for key, m in record.needed.items() if not mode._sk_equals(m)}
-    elif not issubclass(callers.function_of(node), CheckpointFunction):
-        # Its backward is one graph, in which nothing tells the recomputation from the rest.
-        if not any(map(mode._sk_equals, record.active)):
-            warn_once(
-                ("recomputed under a mode", type(mode)),
-                f"The backward of {callers.function_of(node).__name__} recomputes its forward under "
-                f"{mode!r}, which that forward ran without.\nRun the forward inside the block too.",
-            )
+        return
+    function = callers.function_of(node)
+    if not (issubclass(function, CheckpointFunction) or any(map(mode._sk_equals, record.active))):
+        # A higher-order operator's backward is one graph, and only part of that is recomputation.
+        warn_once(
+            ("recomputed under a mode", type(mode)),
+            f"The backward of {function.__name__} recomputes its forward under {mode!r}, which "
+            "that forward ran without.\nRun the forward inside the block too.",
+        )
 
 
 BLOCK_HOOKS.append(_note_block)

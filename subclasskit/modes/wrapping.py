@@ -141,7 +141,7 @@ class ModeTensor(Wrapper, OperatorRunner):
         if torch.compiler.is_compiling() and any(mode._sk_observes for mode in modes):
             warn_once(
                 ("compiled observer", *map(type, modes)),
-                f"A ModeTensor under {self.under!r} is being compiled, so it is observed only while "
-                "it is traced.\nCall the function inside `with` the mode, where it runs eagerly.",
+                f"A ModeTensor under {self.under!r} is being compiled, so it is observed only "
+                "while it is traced.\nCall the function in the mode's block, where it is eager.",
             )
         return run_under(merge_observers(modes), op, args, kwargs)

@@ -17,4 +17,6 @@ from .optim import *
 from .pytree import *
 from .replication import *
 from .rnn import *
+from .silent_mode import *
 from .tensor import *
+from .tracing import *

@@ -49,6 +49,27 @@ current_graph_task_id = bind(lambda: torch._C._current_graph_task_id)
 next_sequence_nr = bind(lambda: torch._C._autograd._get_sequence_nr)
 
 
+_any_requires_grad = bind(lambda: torch._C._any_requires_grad)
+_is_fwd_grad_enabled = bind(lambda: torch._C._is_fwd_grad_enabled)
+
+
+def is_building_node(args: Sequence[Any]) -> bool:
+    """Inside an operator: whether the newest node is its own, or a custom function's around it."""
+    if torch.is_grad_enabled():
+        return _any_requires_grad(*args)
+    # Unlike `no_grad`, the forward of a custom function also turns forward mode off.
+    return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
+def enable_view_tracking() -> Any:
+    """Inside dispatch, lets a view share the version counter of its base again."""
+    return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False)
+
+
+def preserve_version_counters(tensors: Sequence[torch.Tensor]) -> Any:
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
+
+
 def sequence_nr(node: Any) -> int:
     return node._sequence_nr()
 

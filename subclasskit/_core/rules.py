@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _compat
@@ -23,6 +23,27 @@ class Rule:
     # How many leading parameters of `fn` are not the operator's, such as a mode's `self`.
     leading: int = 0
     differentiable: bool = False
+    # Each load of a module has a spec of its own.
+    module_spec: object = field(init=False)
+
+    def __post_init__(self) -> None:
+        scope = getattr(inspect.unwrap(self.fn), "__globals__", {})
+        object.__setattr__(self, "module_spec", scope.get("__spec__"))
+
+    def redefines(self, other: Rule) -> bool:
+        """Whether this is the same definition run again, in a notebook cell or by a reload."""
+        new, old = inspect.unwrap(self.fn), inspect.unwrap(other.fn)
+        if not (inspect.isfunction(new) and inspect.isfunction(old)):
+            return False
+        ours, theirs = new.__code__, old.__code__
+        if (new.__module__, new.__qualname__) != (old.__module__, old.__qualname__):
+            return False
+        # Many rules are named `_`, and those of one run of one file differ in their lines.
+        return ours is not theirs and (
+            ours.co_filename != theirs.co_filename
+            or ours.co_firstlineno == theirs.co_firstlineno
+            or self.module_spec is not other.module_spec
+        )
 
     def __str__(self) -> str:
         code = getattr(inspect.unwrap(self.fn), "__code__", None)
@@ -49,18 +70,28 @@ class RuleTable:
         # Keyed by identity, as an overload hashes in Python. The entry keeps its key alive.
         self.entries: dict[int, tuple[Hashable, list[Rule]]] = {}
         self._ranked: dict[tuple[int, tuple[type, ...]], list[list[Rule]]] = {}
+        # How often rules have been added or replaced.
+        self.changes = 0
 
     def add(self, pairs: Iterable[tuple[Hashable, Rule]]) -> None:
-        """Adds every (operator, rule) pair, or none if one is a duplicate."""
-        pairs = list(pairs)
+        """Adds every (operator, rule) pair, or none if one is a duplicate.
+
+        A rule that is defined again takes the place of its earlier self.
+        """
+        pairs, replaced = list(pairs), []
         for key, rule in pairs:
             for old in self.rules(key):
                 same = _covers(old.classes, rule.classes) and _covers(rule.classes, old.classes)
-                if same and old.exact == rule.exact and old.fn is not rule.fn:
+                if same and old.exact == rule.exact and rule.redefines(old):
+                    replaced.append(old)
+                elif same and old.exact == rule.exact and old.fn is not rule.fn:
                     raise DefinitionError(
                         f"{name_of(key)} has two rules: {old} and {rule}.\n"
                         "Keep one of them, or give the second to a subclass."
                     )
+        for _, known in self.entries.values() if replaced else ():
+            known[:] = [old for old in known if old not in replaced]
+        self.changes += 1
         for key, rule in pairs:
             known = self.entries.setdefault(id(key), (key, []))[1]
             if not any(old.fn is rule.fn and old.classes == rule.classes for old in known):

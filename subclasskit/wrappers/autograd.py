@@ -13,16 +13,20 @@ import torch
 from torch.nn import Parameter
 
 from .. import _compat
+from .._core.warn import warn_once
 from ..errors import DispatchError
+from .aliases import mark_alias
 from .encoded.meta_inference import infer
 from .encoded.views import fully_dense, value_of
-from .spec import WrapperSpec
+from .saved_versions import track_fields, unread_fields
+from .spec import RULES, WrapperSpec
 from .transparent import has_layer
 from .wrapper_base import (
     WrapperBase,
     can_wrap,
     field_values,
     is_encoded,
+    is_traced,
     iter_layers,
     make_wrapper,
     meta_of,
@@ -100,7 +104,10 @@ class _Build(torch.autograd.Function):
         w = _from_fields(spec, {**statics, **dict(zip(names, map(_detach, tensors), strict=True))})
         if not spec.transparent:
             ctx.meta = meta_of(w)
-            ctx.save_for_backward(*tensors)
+            # A rule may go on updating a field that the value does not depend on.
+            unread = unread_fields(w) if spec.has_rules and not is_traced(w) else ()
+            ctx.unread = {i: t for i, t in enumerate(tensors) if names[i] in unread}
+            ctx.save_for_backward(*(None if i in ctx.unread else t for i, t in enumerate(tensors)))
         return w
 
     @staticmethod
@@ -108,7 +115,8 @@ class _Build(torch.autograd.Function):
         spec, wanted = ctx.spec, ctx.needs_input_grad[3:]
         if spec.transparent:
             return None, None, None, without_layer(grad, spec)
-        saved, core = ctx.saved_tensors, unwrap_transparent(grad)
+        saved = [ctx.unread.get(i, t) for i, t in enumerate(ctx.saved_tensors)]
+        core = unwrap_transparent(grad)
         if spec.defines("encode_grad") and _is_encoded_as(core, spec, ctx.names, saved):
             grads = field_values(with_differentiable_fields(core))
             found = [grads[n] if need else None for n, need in zip(ctx.names, wanted, strict=True)]
@@ -117,7 +125,11 @@ class _Build(torch.autograd.Function):
         with torch.enable_grad():
             fields = dict(zip(ctx.names, inputs, strict=True))
             dense = value_of(make_wrapper(spec, ctx.meta, {**ctx.statics, **fields}))
-        return None, None, None, *input_gradients([dense], [grad], inputs)
+        found = input_gradients([dense], [grad], inputs)
+        for name, field, need, reached in zip(ctx.names, saved, wanted, found, strict=True):
+            if need and reached is None and field.is_leaf:
+                _warn_no_gradient(spec, name)
+        return None, None, None, *found
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
@@ -127,6 +139,17 @@ class _Build(torch.autograd.Function):
                 "value.\nMake the wrapper itself the dual tensor, or use reverse mode."
             )
         return tangents[3]
+
+
+def _warn_no_gradient(spec: WrapperSpec, name: str) -> None:
+    rules = (rule for _, known in RULES.entries.values() for rule in known)
+    if not any(rule.differentiable and issubclass(spec.cls, rule.classes) for rule in rules):
+        warn_once(
+            ("no gradient", spec, name),
+            f"{spec.name}.{name} requires grad but gets no gradient: neither materialize nor a "
+            "rule is differentiable in it.\nPass differentiable=True to the rule that reads it, "
+            "or leave it out with sk.expose(model, fields=...).",
+        )
 
 
 def _is_encoded_as(
@@ -176,6 +199,7 @@ def _inner_with_shared_version(w: WrapperBase) -> Tensor:
         _compat.set_data(alias, inner)
     if ours:
         alias.__dict__.update(field_values(inner), _sk_base=inner._sk_base)
+        mark_alias(alias, inner, temporary=True)
     return alias
 
 
@@ -227,11 +251,14 @@ def decoded(w: WrapperBase) -> Tensor:
     """`value_of(w)`, differentiably."""
     if _is_opaque_to_tracer(w):
         return _copied(w)
+    track_fields((w,))
     return _Decode.apply(w) if is_recorded([w]) else value_of(w)
 
 
 def _copied(w: WrapperBase) -> Tensor:
     """The dense value by way of ordinary operators."""
+    if is_encoded(w) and w._sk_base is None:
+        return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device).copy_(w)
     return torch.empty(w.shape, dtype=w.dtype, device=w.device).copy_(w)
 
 
@@ -240,6 +267,7 @@ def materialized(t: Tensor) -> Tensor:
     if isinstance(t, WrapperBase) and _is_opaque_to_tracer(t):
         return _copied(t)
     if not is_recorded([t]):
+        track_fields((t,))
         while isinstance(t, WrapperBase) and t._sk_spec.transparent:
             t = unwrap(t)
         return fully_dense(t)
@@ -290,7 +318,7 @@ def with_differentiable_fields(w: Tensor) -> Any:
     # Operators on the alias itself, as opposed to its fields, must still reach the wrapper.
     alias: WrapperBase = _Alias.apply(w)
     alias.__dict__.update(fields)
-    return alias
+    return mark_alias(alias, w, temporary=True)
 
 
 class _Alias(_SameGradient):

@@ -18,6 +18,7 @@ from ..._core.rules import name_of
 from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
 from ..encoded import fallback, structural_ops
+from ..saved_versions import track_fields
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec, clear_routes
 from ..transparent import order_of, unwrap_and_run
 from ..wrapper_base import WrapperBase, inner_of, is_traced, is_wrapper, tensor_fields
@@ -34,6 +35,7 @@ ABOVE = "above autograd"
 EARLY, FAST = "early", "fast"
 # These are asked of the class that `_choose_class` picks among the operands.
 GENERAL = "general"
+_BACKWARD = torch.Tensor.backward
 
 
 class Step(NamedTuple):
@@ -95,6 +97,7 @@ STEPS: tuple[Step, ...] = (
     Step("cached rule",    ABOVE,   lambda c, op: may_have_rule(op),     steps.cached_rule),
     Step("function rule",  ABOVE,   lambda c, op: may_have_rule(op),     steps.function_rule),
     Step("inner subclass", ABOVE,   lambda c, op: is_composite(op),      steps.inner_subclass),
+    Step("backward",       ABOVE,   lambda c, op: op is _BACKWARD,       steps.backward),
     Step("redispatch",     ABOVE,   lambda c, op: True,                  steps.redispatch),
     Step("metadata",       EARLY,   steps.is_metadata,                   steps.metadata),
     Step("fast foreach",   FAST,    _is_plain_update,                    steps.foreach_in_place),
@@ -131,6 +134,11 @@ def _new_route(spec: WrapperSpec, op: Any) -> Route:
         )
     schema = schema_of(op)
     early, fast, general = (_filtered(spec, schema, stage) for stage in (EARLY, FAST, GENERAL))
+    if schema.is_view and not schema.decompose and (spec.transparent or spec.has_rules):
+        fast, general = (
+            [step._replace(run=steps.aliasing(step.run)) for step in stage]
+            for stage in (fast, general)
+        )
     route = spec.routes[id(op)] = Route(
         schema,
         tuple(step.run for step in early + fast),
@@ -178,19 +186,26 @@ def torch_dispatch(
     try:
         for run in route.early_and_fast if alone else route.early:
             if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
-                return out
-        spec, runs = (spec, route.general) if alone else _choose_class(spec, schema, args, kwargs)
-        if schema.written and not schema.changes_metadata:
-            _increment_field_versions(schema.targets(args, kwargs))
-        # Rules and `materialize` may conjugate, which does nothing while these keys are off.
-        with _compat.enable_conj_neg_keys():
-            for run in runs:
-                if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
-                    return out
-        return NotImplemented
+                break
+        else:
+            spec, runs = (
+                (spec, route.general) if alone else _choose_class(spec, schema, args, kwargs)
+            )
+            if schema.written and not schema.changes_metadata:
+                _increment_field_versions(schema.targets(args, kwargs))
+            # Rules and `materialize` may conjugate, which does nothing while these keys are off.
+            with _compat.enable_conj_neg_keys():
+                for run in runs:
+                    if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
+                        break
     except TypeError as error:
         record(op, error)
         raise
+    if schema.is_foreach and schema.written and not _compat.is_being_traced():
+        # These kernels count their own writes, which they cannot do from inside dispatch.
+        torch.autograd.graph.increment_version(schema.targets(args, kwargs))
+    track_fields(args, check=not schema.written)
+    return out
 
 
 def _choose_class(

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -15,27 +14,32 @@ from ..._core.pytree import leaf_tensors, map_tensors, tensors_in
 from ..._core.rules import Rule, arguments_for, name_of
 from ...errors import DispatchError
 from .. import autograd
+from ..aliases import mark_alias, running
 from ..encoded.fallback_tracking import report_fallback
-from ..encoded.meta_inference import meta_tensor
+from ..encoded.meta_inference import infer, meta_tensor
 from ..encoded.structural_ops import UNDECLARED_VIEWS
 from ..encoded.views import is_transposed, transposed, value_of
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec
 from ..wrapper_base import (
     WrapperBase,
     as_view_of,
+    field_values,
+    inner_of,
     is_encoded,
     is_lazy_view,
     is_wrapper,
+    make_wrapper,
     meta_of,
+    set_data_from,
     tensor_fields,
     view_base,
     with_fields,
     with_meta,
 )
+from .dense_gradient import FunctionCall, warn_not_followed, with_dense_gradient
 from .overload_matching import is_composite
 
 Tensor = torch.Tensor
-FunctionCall = tuple[Any, Args, Kwargs]
 
 
 def try_rules(
@@ -64,13 +68,16 @@ def try_rules(
         call = (args, kwargs) if schema is None else arguments_for(rule, schema, args, kwargs)
         if above is None or not autograd.is_recorded(operands):
             out = call_rule(rule, schema, *call)
-        elif rule.differentiable and all(map(autograd.can_differentiate_fields, operands)):
-            call = map_tensors(autograd.with_differentiable_fields, call)
-            out = call_rule(rule, schema, *call)
         else:
-            out = _with_dense_gradient(rule, schema, call, above)
+            out = _call_recorded(rule, schema, call, above)
         if out is NotImplemented:
             continue
+        if rule.differentiable and above is None and _is_missed(operands):
+            warn_not_followed(
+                rule,
+                f"{name_of(key)} was reached below autograd, as a part of another call",
+                "Call that operator itself, or give the rule to the function that is called.",
+            )
         if lazy and schema is not None:
             report_fallback(schema, lazy[0])
         # Outside `torch.nn.functional`, a Python function such as `split` may return views.
@@ -78,6 +85,29 @@ def try_rules(
             return _unshared(out, tensors_in(*call), may_be_operand=True)
         return out
     return NotImplemented
+
+
+def _is_missed(operands: list[Tensor]) -> bool:
+    """Inside dispatch: whether autograd has recorded the call, in a forward pass."""
+    recorded = torch.is_grad_enabled() and any(t.requires_grad for t in operands)
+    return recorded and not (_compat.in_backward() or _compat.in_transform())
+
+
+def _call_recorded(rule: Rule, schema: OpSchema | None, call: Any, above: FunctionCall) -> Any:
+    opaque = []
+
+    def differentiable(t: Tensor) -> Tensor:
+        if autograd.can_differentiate_fields(t):
+            return autograd.with_differentiable_fields(t)
+        opaque.append(t)
+        return t
+
+    if rule.differentiable:
+        call = map_tensors(differentiable, call)
+        if not opaque:
+            return call_rule(rule, schema, *call)
+    run = functools.partial(call_rule, rule, schema, *call)
+    return with_dense_gradient(rule, run, above, opaque)
 
 
 def _classes_of(tensors: Iterable[Tensor]) -> tuple[type, ...]:
@@ -93,17 +123,56 @@ def _classes_of(tensors: Iterable[Tensor]) -> tuple[type, ...]:
 
 
 def call_rule(rule: Rule, schema: OpSchema | None, args: Args, kwargs: Kwargs) -> Any:
+    outer, running.call = running.call, (args, kwargs)
     try:
-        out = rule.fn(*args, **kwargs)
+        if schema is not None and schema.written:
+            out = _run_write(schema, args, kwargs, functools.partial(rule.fn, *args, **kwargs))
+        else:
+            out = rule.fn(*args, **kwargs)
     except RecursionError as error:
         if not hasattr(error, "__notes__"):
             error.add_note(f"Does {rule} call its own operator? To decline, return NotImplemented.")
         raise
+    finally:
+        running.call = outer
     if out is None and schema is not None and None in schema.returned:
         raise DispatchError(
             f"{schema.op} got None from {rule}.\nReturn the result, or NotImplemented to decline."
         )
     return out if type(out) is Tensor or schema is None else _independent(schema, args, kwargs, out)
+
+
+def _run_write(schema: OpSchema, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
+    """`run()` for an operator that writes, after which a target shows what its fields hold."""
+    w = args[0] if schema.changes_metadata else None
+    if not isinstance(w, WrapperBase):
+        out = run()
+        for t in filter(is_wrapper, schema.targets(args, kwargs) if schema.has_out else ()):
+            if t._sk_spec.transparent and meta_of(t) != meta_of(inner_of(t)):
+                set_data_from(t, with_fields(t, {}))
+        return out
+
+    spec, held, out = w._sk_spec, tensor_fields(w), NotImplemented
+    # Views of the wrapper, and the user, may hold the same tensors, and are to keep their shapes.
+    w.__dict__.update({name: torch.ops.aten.alias.default(t) for name, t in held.items()})
+    try:
+        out = run()
+    finally:
+        if out is NotImplemented:
+            w.__dict__.update(held)
+    if out is NotImplemented:
+        return out
+    source = out if is_wrapper(out) and out._sk_spec is spec else w
+    if spec.transparent or source is not w or is_lazy_view(w):
+        new = with_fields(source, {})
+    else:
+        new = make_wrapper(spec, infer(spec, field_values(w)), field_values(w))
+        new = with_meta(new, dtype=w.dtype)
+    # The change is to this wrapper alone, and not to one that it is a view of.
+    call, running.call = running.call, None
+    set_data_from(w, new if schema.name in ("set_", "resize_") else as_view_of(new, w))
+    running.call = call
+    return w
 
 
 def _independent(schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
@@ -142,8 +211,13 @@ def operator_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwarg
 
 
 def dispatch_hook(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    out = _independent(schema, args, kwargs, spec.cls.dispatch(schema.op, args, dict(kwargs)))
-    return _as_result(schema, args, kwargs, out)
+    run = functools.partial(spec.cls.dispatch, schema.op, args, dict(kwargs))
+    outer, running.call = running.call, (args, kwargs)
+    try:
+        out = _run_write(schema, args, kwargs, run) if schema.written else run()
+    finally:
+        running.call = outer
+    return _as_result(schema, args, kwargs, _independent(schema, args, kwargs, out))
 
 
 def _as_result(schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
@@ -186,6 +260,7 @@ def linear_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs)
     weight = _transposed_from(right)
     if weight is None or (x.dim() == 3 and x.shape[0] != right.shape[0]):
         return NotImplemented
+    mark_alias(weight, right, temporary=right._sk_base is not None)
     # `linear` takes one bias for each output; `addmm` takes anything that broadcasts.
     extra = bias is not None and bias.shape != weight.shape[:1]
     out = try_rules(LINEAR, schema_of(LINEAR), (x, weight, None if extra else bias), {})
@@ -211,84 +286,3 @@ def _transposed_from(right: WrapperBase) -> WrapperBase | None:
         matrix = meta._replace(shape=meta.shape[1:], stride=meta.stride[1:])
         return view_base(right) if repeated and matrix == transposed(base) else None
     return view_base(right) if is_transposed(right) else None
-
-
-def unrecorded_write(function: Any, culprit: object) -> DispatchError:
-    return DispatchError(
-        f"{name_of(function)} wrote to its argument through {culprit}, where autograd cannot "
-        "record it.\nUse the form that is not in place, or give the rule to the ATen operator."
-    )
-
-
-def _with_dense_gradient(
-    rule: Rule, schema: OpSchema | None, call: Any, above: FunctionCall
-) -> Any:
-    """The rule's value, with the gradient found by running the function again without the rule."""
-    function, args, kwargs = above
-    operands = tensors_in(args, kwargs)
-    versions = [_compat.version_of(t) for t in operands]
-    random_state = _random_state(operands)
-    with torch.no_grad():
-        out = call_rule(rule, schema, *call)
-    if out is NotImplemented:
-        return out
-    written = [t for t, old in zip(operands, versions, strict=True) if _compat.version_of(t) != old]
-    if any(t.grad_fn is not None or not t.requires_grad for t in written):
-        raise unrecorded_write(function, rule)
-    if written:
-        # Only a function that turns autograd off, as `nn.init` does, may write to a leaf.
-        return out
-    if not all(map(torch.equal, random_state, _random_state(operands))):
-        raise DispatchError(
-            f"{name_of(function)} drew random numbers in {rule}, so its gradient cannot be found "
-            "by running the function again.\nPass differentiable=True, or decline such calls."
-        )
-    values = tensors_in(out)
-    template = map_tensors(lambda _: _PLACEHOLDER, (args, kwargs))
-    again = functools.partial(_call_again, function, template, _autocast_like_now(operands[0]))
-    results = iter(_DenseGradient.apply(again, values, *operands))
-    return map_tensors(lambda _: next(results), out)
-
-
-def _random_state(operands: Sequence[Tensor]) -> list[Tensor]:
-    if any(map(_compat.is_fake, operands)):
-        return []
-    with _compat.disable_current_modes():
-        devices = {t.device for t in operands if t.device.type not in ("cpu", "meta")}
-        others = [torch.get_device_module(d).get_rng_state(d) for d in devices]
-        return [torch.get_rng_state(), *others]
-
-
-def _autocast_like_now(t: Tensor) -> Callable[[], Any]:
-    kind = t.device.type
-    if not torch.amp.is_autocast_available(kind):
-        return contextlib.nullcontext
-    dtype, enabled = torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
-    return functools.partial(torch.autocast, kind, dtype, enabled, False)
-
-
-# Marks where the tensors were, so that only `save_for_backward` keeps them.
-_PLACEHOLDER = torch.empty(0, device="meta")
-
-
-def _call_again(function: Any, template: Any, autocast: Any, operands: Sequence[Tensor]) -> Any:
-    left = iter(operands)
-    args, kwargs = map_tensors(lambda _: next(left), template)
-    with autocast(), _compat.DisableTorchFunctionSubclass():
-        return function(*args, **kwargs)
-
-
-class _DenseGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, again: Any, values: list[Tensor], *operands: Tensor) -> Any:
-        ctx.again = again
-        ctx.save_for_backward(*operands)
-        ctx.set_materialize_grads(False)
-        return tuple(torch.ops.aten.detach.default(t) for t in values)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        inputs = autograd.recompute_inputs(ctx.saved_tensors, ctx.needs_input_grad[2:])
-        with torch.enable_grad():
-            outputs = tensors_in(ctx.again(inputs))
-        return None, None, *autograd.input_gradients(outputs, grads, inputs)

@@ -16,11 +16,14 @@ from ..._core.pytree import map_tensors, tensors_in
 from ..._core.rules import name_of
 from ...errors import DispatchError
 from .. import autograd
+from ..aliases import mark_alias
+from ..saved_versions import track_fields
 from ..spec import LINEAR, RULES, WrapperSpec
 from ..transparent import merged_statics, move_outermost, sort_layers
 from ..wrapper_base import (
     WrapperBase,
     has_foreign_torch_function,
+    inner_of,
     is_encoded,
     is_lazy_view,
     is_wrapper,
@@ -29,8 +32,9 @@ from ..wrapper_base import (
     transparent_layers,
     unwrap_transparent,
 )
+from .dense_gradient import unrecorded_write
 from .overload_matching import find_shortcut, match
-from .rule_call import call_rule, operator_rule, try_rules, unrecorded_write
+from .rule_call import call_rule, operator_rule, try_rules
 
 Tensor = torch.Tensor
 _T = torch.ops.aten.t.default
@@ -45,6 +49,7 @@ def cached_rule(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     # As inside dispatch, the rule's own operators skip autograd's bookkeeping.
     with _compat.AutoDispatchBelowADInplaceOrView():
         out = call_rule(short.rule, short.schema, (*args, *short.defaults), kwargs)
+    track_fields(args)
     # It is the only rule, so once it has declined there is none left to try.
     return redispatch(function, types, args, kwargs) if out is NotImplemented else out
 
@@ -89,6 +94,21 @@ def inner_subclass(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any
         if foreign and all(map(_can_be_unwrapped, iter_layers(t))):
             return _call_unwrapped(t._sk_spec, function, args, kwargs)
     return NotImplemented
+
+
+def backward(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+    """`Tensor.backward`. Redispatching a method turns function rules off until it returns."""
+
+    def body(
+        self: Tensor,
+        gradient: Any = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
+    ) -> None:
+        torch.autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+
+    return body(*args, **kwargs)
 
 
 def redispatch(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
@@ -177,7 +197,8 @@ def _is_better_left_to_dispatch(
         return False
     rules = [rule for rule in RULES.rules(LINEAR) if isinstance(weight, rule.classes)]
     differentiable = any(rule.differentiable for rule in rules)
-    return not (differentiable and autograd.can_differentiate_fields(weight))
+    followed = autograd.can_differentiate_fields(weight) or not _compat.in_forward_ad()
+    return not (differentiable and followed)
 
 
 def _any_layer_has_rule(tensors: Sequence[Tensor], op: object) -> bool:
@@ -230,6 +251,28 @@ def outermost(run: Run) -> Run:
             return map_tensors(sort_layers, out)
         originals = dict(zip(map(id, tensors_in(args, kwargs)), operands, strict=True))
         return map_tensors(lambda t: originals.get(id(t), t), out)
+
+    return step
+
+
+def aliasing(run: Run) -> Run:
+    """`run` for a view operator, with its result tied to the wrapper that it is a view of."""
+
+    def step(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+        base = args[0]
+        if not isinstance(base, WrapperBase):
+            return run(spec, schema, args, kwargs)
+        if base._sk_spec.transparent and type(inner_of(base)) is Tensor:
+            # The tensor inside the view is to share the version counter of that inside the base.
+            with _compat.enable_view_tracking():
+                out = run(spec, schema, args, kwargs)
+        else:
+            out = run(spec, schema, args, kwargs)
+        # Any other view of a transparent wrapper is a value with static fields of its own.
+        same = not base._sk_spec.transparent or schema.name in ("t", "detach")
+        if same and base._sk_spec.has_rules and isinstance(out, WrapperBase):
+            mark_alias(out, base)
+        return out
 
     return step
 

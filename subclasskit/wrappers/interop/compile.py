@@ -145,7 +145,7 @@ def cache_key(t: Tensor) -> str:
         # The graph has the user's code inlined, and nothing tells when that code, or what it
         # calls, has been edited. Such a graph is traced once in each process; its kernels are kept.
         if not spec.transparent or spec.has_rules or spec.defines("merge") or spec.runs_operators:
-            parts += [_PROCESS, id(spec), sum(len(rules) for _, rules in RULES.entries.values())]
+            parts += [_PROCESS, id(spec), RULES.changes]
     elif hasattr(t, "__tensor_flatten__"):
         names, context = t.__tensor_flatten__()
         inner = [getattr(t, name) for name in names]

@@ -1,0 +1,65 @@
+"""What the user's own code needs while the compiler traces it with fake tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+
+def _tracer() -> Any:
+    mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+    return mode and mode.tracer
+
+
+@contextlib.contextmanager
+def real_tensors_as_constants() -> Iterator[None]:
+    """Lets a real tensor, such as a module-level table, meet fake ones."""
+    state = torch._subclasses.fake_tensor.fake_tensor_tls
+    before, state.allow_non_fake_inputs_override = state.allow_non_fake_inputs_override, True
+    try:
+        yield
+    finally:
+        state.allow_non_fake_inputs_override = before
+
+
+@contextlib.contextmanager
+def traced_decoding() -> Iterator[None]:
+    """For a `materialize` on fake fields: backward is to run it again, and not save its result."""
+    from torch.utils.checkpoint import CheckpointPolicy
+
+    tracer = _tracer()
+    count = len(tracer.graph.nodes) if tracer else 0
+    with real_tensors_as_constants():
+        yield
+    if tracer:
+        added = range(len(tracer.graph.nodes) - count)
+        for _, node in zip(added, reversed(tracer.graph.nodes), strict=False):
+            if node.op == "call_function":
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+
+
+def depends_on_tangents(t: torch.Tensor) -> bool:
+    """While a backward is traced: whether `t` was computed from an incoming gradient."""
+    tracer = _tracer()
+    if isinstance(t, torch._subclasses.functional_tensor.FunctionalTensor):
+        t = torch._from_functional_tensor(t.elem)
+    if not tracer or t not in tracer.tensor_tracker:
+        return False
+    nodes = [tracer.tensor_tracker[t].proxy.node]
+    seen = set(nodes)
+    while nodes:
+        node = nodes.pop()
+        if node.op == "placeholder" and "tangents" in str(node.target):
+            return True
+        new = set(node.all_input_nodes) - seen
+        seen |= new
+        nodes += new
+    return False
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Has `callback` called when the running backward pass ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)

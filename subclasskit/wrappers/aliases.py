@@ -1,0 +1,103 @@
+"""Taking a rule's assignment to a field back to the wrapper that its operand is an alias of.
+
+`F.linear` reaches its rule through `weight.t()`, and a differentiable rule gets a twin of its
+operand, so the object that a rule assigns to is seldom the one that the user holds.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from .. import _compat
+from .._core.pytree import tensors_in
+from ..errors import DispatchError
+from .wrapper_base import WrapperBase, is_wrapper, tensor_fields
+
+W = TypeVar("W", bound=WrapperBase)
+_HOOK = "_sk_on_assign"
+
+
+class _Running(threading.local):
+    # The arguments of the innermost rule that this thread is running.
+    call: Any = None
+
+
+running = _Running()
+
+
+class _WriteBack:
+    """The `_sk_on_assign` of an alias.
+
+    It holds the `__dict__` of each source. The tensor would keep its graph and gradient alive, and
+    a weak reference to it would stop `swap_tensors`.
+    """
+
+    def __init__(self, sources: list[dict[str, Any]], unshared: frozenset[str]) -> None:
+        self.sources, self.unshared = sources, unshared
+
+    def __call__(self, new: WrapperBase) -> None:
+        alias = _operand_with(self)
+        if alias is None or alias.__dict__.get(_compat.PARAMETER_FLAG):
+            # Outside a rule an alias has fields of its own, and from now on they differ.
+            self.sources, self.unshared = [], frozenset()
+            return
+        spec = new._sk_spec
+        changes = {n: vars(new)[n] for n in spec.names if vars(new)[n] is not vars(alias)[n]}
+        for name in self.unshared.intersection(changes):
+            raise DispatchError(
+                f"A rule assigned {spec.name}.{name} on a view or a traced copy of the wrapper, "
+                f"where it would be lost.\nKeep it in a tensor field, and write to that in place, "
+                f"as in `{name}.copy_(value)`."
+            )
+        for state in self.sources:
+            if (hook := state.get(_HOOK)) is not None and not isinstance(hook, _WriteBack):
+                hook(new)
+        for state in self.sources:
+            state.update(changes)
+            if history := state.get("_sk_fields_with_history"):
+                state["_sk_fields_with_history"] = {
+                    name: changes.get(name, t) for name, t in history.items()
+                }
+            if (saved := state.get("_sk_saved_versions")) is not None:
+                for name in changes.keys() & spec.tensor_names:
+                    saved.assigned(name)
+
+
+def _operand_with(hook: _WriteBack) -> WrapperBase | None:
+    found = (w for t in tensors_in(running.call) for w in _wrappers_in(t))
+    return next((w for w in found if w._sk_on_assign is hook), None)
+
+
+def _wrappers_in(t: object) -> Iterator[WrapperBase]:
+    if is_wrapper(t):
+        yield t
+        for field in tensor_fields(t).values():
+            yield from _wrappers_in(field)
+
+
+def mark_alias(alias: W, source: WrapperBase, *, temporary: bool = False) -> W:
+    """Says that `alias` stands for `source`. A `temporary` one is made for one call of a rule."""
+    spec, state = source._sk_spec, source.__dict__
+    if alias is source or not spec.has_rules or alias._sk_spec is not spec:
+        return alias
+    sources: list[dict[str, Any]] = [state]
+    # The inner tensor gives a transparent wrapper its memory, which only that wrapper can change.
+    unshared = frozenset([spec.inner] if spec.transparent else ())
+    if not temporary:
+        unshared |= {name for name in spec.names if vars(alias)[name] is not state[name]}
+    earlier = state.get(_HOOK)
+    if isinstance(earlier, _WriteBack) and not state.get(_compat.PARAMETER_FLAG):
+        # Without the sources in between, a loop that takes view after view builds no chain.
+        sources = sources + earlier.sources if temporary else earlier.sources or sources
+        unshared |= earlier.unshared
+    alias.__dict__[_HOOK] = _WriteBack(sources, unshared)
+    return alias
+
+
+def mark_traced(w: W) -> W:
+    """Says that `w` is a compiler's copy, from which no assignment gets back."""
+    if w._sk_spec.has_rules:
+        w.__dict__[_HOOK] = _WriteBack([], frozenset(w._sk_spec.names))
+    return w

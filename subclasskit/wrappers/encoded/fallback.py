@@ -15,13 +15,21 @@ from ..wrapper_base import (
     WrapperBase,
     is_encoded,
     meta_of,
-    set_data_from,
     tensor_fields,
     view_base,
     with_meta,
 )
+from . import lossy_writes
 from .fallback_tracking import report_fallback
-from .mutation import encoded_like, require_fit, require_writable, store
+from .locking import Claim
+from .mutation import (
+    encoded_like,
+    replace_data,
+    replacement,
+    require_fit,
+    require_writable,
+    store_all,
+)
 from .views import strided_copy, strided_view, value_of
 
 Tensor = torch.Tensor
@@ -44,7 +52,7 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
         require_writable(w, schema.op)
     report_fallback(schema, operands[0])
     if targets:
-        return _write(schema, args, kwargs, operands, targets)
+        return Claim(writes=targets).run(_write, schema, args, kwargs, operands, targets)
 
     def dense(t: Tensor) -> Tensor:
         if not is_encoded(t):
@@ -67,7 +75,7 @@ def _blank(w: WrapperBase) -> Tensor:
 
 def _private_copy(w: WrapperBase) -> Tensor:
     """The value in memory of its own, since `materialize` may return a field or a view of one."""
-    return strided_copy(value_of(w), meta_of(w))
+    return Claim((w,)).run(lambda: strided_copy(value_of(w), meta_of(w)))
 
 
 def _identity(w: WrapperBase) -> Hashable:
@@ -109,7 +117,12 @@ def _write(
     def swap(t: Tensor) -> Tensor:
         return replacements.get(id(t), t)
 
+    # An optimizer's state follows its parameters among the targets of a fused step.
+    checked = targets[0]
+    check = lossy_writes.before_operator(schema, args, checked, replacements[id(checked)])
     result = schema.call(*map_tensors(swap, args), **map_tensors(swap, kwargs))
+    if check is not None:
+        check.expect(replacements[id(checked)])
 
     for w in targets:
         if w._sk_base is not None and replacements[id(w)].shape != w.shape:
@@ -118,18 +131,22 @@ def _write(
                 f"to {tuple(replacements[id(w)].shape)}.\nPass an `out` of the result's shape."
             )
     # Nothing changes until every target has been encoded.
+    updates, resized = [], []
     try:
-        updates = [(base, dense, encoded_like(base, dense)) for base, dense in bases.values()]
+        for base, dense in bases.values():
+            if dense.shape == base.shape:
+                updates.append((base, encoded_like(base, dense)))
+            else:
+                resized.append((base, with_meta(replacement(base, dense), stride=dense.stride())))
     except Exception as error:
         error.add_note(f"The write was made by {schema.op}.")
         raise
-    for base, dense, new in updates:
-        if dense.shape == base.shape:
-            require_fit(base, new)
-    for base, dense, new in updates:
-        if dense.shape == base.shape:
-            store(base, new)
-        else:
-            set_data_from(base, with_meta(new, stride=dense.stride()))
+    for base, new in updates:
+        require_fit(base, new)
+    store_all(updates)
+    for base, new in resized:
+        replace_data(base, new)
+    if check is not None:
+        check.after_operator(checked)
     originals = {id(replacements[id(w)]): w for w in targets}
     return map_tensors(lambda t: originals.get(id(t), t), result)

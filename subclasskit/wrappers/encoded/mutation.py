@@ -4,32 +4,45 @@ from __future__ import annotations
 
 import inspect
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from ... import _compat
 from ..._core import fields
+from ..._core.pytree import leaf_tensors
+from ..._core.transaction import Step, Transaction
 from ...errors import DispatchError
+from ..transparent import has_layer, move_outermost
 from ..wrapper_base import (
     WrapperBase,
     can_wrap,
-    inner_of,
     is_empty,
+    is_encoded,
+    meta_of,
     set_data_from,
     static_fields,
     tensor_fields,
+    transparent_layers,
+    unwrap_transparent,
     view_base,
+    with_fields,
     with_meta,
+    wrap_like,
     wrap_transparent,
 )
-from .views import fully_dense
+from . import lossy_writes
+from .locking import Claim
+from .views import fully_dense, strided_copy
 
 Tensor = torch.Tensor
+_COPY = torch.ops.aten.copy_.default
 _COMPRESSED = (torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc)
 # Fields that are only aliases of a model's parameters, by id. Resizing one would not reach those.
 _BORROWED: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+# For a field that `__post_init__` has computed from a model's parameter, by id: that parameter.
+_SOURCES: dict[int, Tensor] = {}
 
 
 def default_reencode(self: Any, dense: Tensor) -> Any:
@@ -107,31 +120,63 @@ def _brief(value: Any) -> str:
     return "a tensor" if isinstance(value, Tensor) else repr(value)
 
 
-def store(w: WrapperBase, new: WrapperBase) -> None:
+def store(w: WrapperBase, new: WrapperBase, non_blocking: bool = False) -> None:
     """Copies the fields of `new` into those of `w`, which every view and alias of `w` holds too."""
+    store_all([(w, new)], non_blocking)
+
+
+def store_all(
+    updates: Sequence[tuple[WrapperBase, WrapperBase]], non_blocking: bool = False
+) -> None:
+    """`store` for each pair. What can fail comes first, and an interrupt waits for the rest."""
+
+    def run() -> None:
+        steps = [step for w, new in updates for step in _steps_to_store(w, new, non_blocking)]
+        with Transaction() as transaction:
+            transaction.finish(steps)
+
+    Claim(reads=[new for _, new in updates], stores=[w for w, _ in updates]).run(run)
+
+
+def _steps_to_store(w: WrapperBase, new: WrapperBase, non_blocking: bool) -> Iterator[Step]:
     held = tensor_fields(w)
     changed = {name: t for name, t in tensor_fields(new).items() if t is not held[name]}
     if len(held) > 1:
         changed = _safe_to_store(w, held, changed)
     for name, value in changed.items():
         old = held[name]
-        if id(old) in _BORROWED and not _fits(value, old):
+        fits = _fits(value, old)
+        if id(old) in _BORROWED and not fits:
             raise DispatchError(
                 f"A write would make {w._sk_spec.name}.{name} {value.dtype} of shape "
                 f"{tuple(value.shape)}, but it is exposed as {old.dtype} of shape "
                 f"{tuple(old.shape)}.\nMake the write before calling sk.expose."
             )
-    for name, value in changed.items():
-        old = held[name]
         if old.layout in _COMPRESSED:
             # `copy_` needs as many stored elements, and assigning its `.data` does nothing.
-            old.resize_as_sparse_(value).copy_(value)
-        elif _fits(value, old):
-            old.copy_(value)
+            yield old.resize_as_sparse_, value
+            yield old.copy_, value
+        elif fits and (id(old) in _BORROWED or not _is_expanded(old)):
+            yield old.copy_, _ready_to_copy(old, value), non_blocking
         elif isinstance(old, WrapperBase):
-            assign(old, value.to(old.device, copy=True))
+            yield set_data_from, old, converted(old, value.to(old.device, copy=True))
         else:
-            _compat.set_data(old, fully_dense(value).to(old.device, copy=True))
+            yield _compat.set_data, old, fully_dense(value).to(old.device, copy=True)
+        if id(old) in _SOURCES:
+            yield _copy_to_source, old
+
+
+def _ready_to_copy(field: Tensor, value: Tensor) -> Tensor:
+    """`value` in the encoding of a nested field, whose `encode` may raise."""
+    core, given = unwrap_transparent(field), unwrap_transparent(value)
+    if not is_encoded(core) or core._sk_base is not None or core._sk_spec.has_rule(_COPY):
+        return value
+    if is_encoded(given) and given._sk_spec is core._sk_spec:
+        return value
+    require_writable(core, _COPY)
+    new = encoded_like(core, strided_copy(fully_dense(value).to(core), meta_of(core)))
+    require_fit(core, new)
+    return new
 
 
 def _fits(value: Tensor, field: Tensor) -> bool:
@@ -140,11 +185,34 @@ def _fits(value: Tensor, field: Tensor) -> bool:
     return alike and field.shape == value.shape
 
 
+def _is_expanded(field: Tensor) -> bool:
+    """`copy_` refuses such a tensor, since its elements share memory."""
+    if not can_wrap(field) or field.is_contiguous():
+        return False
+    return any(step == 0 and n > 1 for n, step in zip(field.shape, field.stride(), strict=True))
+
+
 def mark_borrowed(w: WrapperBase, given: Mapping[str, Any]) -> None:
     """Says that `w` was built from `given` for one use, and that a write must reach those."""
     for name, field in tensor_fields(w).items():
-        if field is not given.get(name, field) or isinstance(field, WrapperBase):
+        source = given.get(name, field)
+        if field is not source or isinstance(field, WrapperBase):
             _BORROWED[id(field)] = field
+        if field is not source and source is not None and _memory(field) != _memory(source):
+            _SOURCES[id(field)] = source
+            weakref.finalize(field, _SOURCES.pop, id(field), None)
+
+
+def _memory(t: Tensor) -> list[int]:
+    return [_compat.memory_key(leaf) for leaf in leaf_tensors(t, WrapperBase)]
+
+
+def _copy_to_source(field: Tensor) -> None:
+    source = _SOURCES[id(field)]
+    with torch.no_grad():
+        source.copy_(field)
+    # Inside dispatch, `copy_` does not count itself.
+    torch.autograd.graph.increment_version(source)
 
 
 def _safe_to_store(
@@ -173,23 +241,61 @@ def follows_casts(field: Tensor) -> bool:
 
 
 def converted(w: WrapperBase, value: Tensor) -> WrapperBase:
-    """`value` as a wrapper of the class of `w`, sharing its memory where that is possible."""
+    """`value` with every layer of `w`, sharing its memory where that is possible."""
     spec = w._sk_spec
-    if isinstance(value, WrapperBase) and value._sk_spec is spec:
-        return value
     if not can_wrap(value):
         raise DispatchError(
             f"{spec.name} cannot take a {value.layout} tensor as its data.\nMake it dense first."
         )
-    if not spec.transparent:
-        require_writable(w, "replacing its data")
-        return encoded_like(view_base(w), fully_dense(value))
-    inner = inner_of(w)
-    return wrap_transparent(
-        spec, converted(inner, value) if isinstance(inner, WrapperBase) else value, w.__dict__
-    )
+    if spec.transparent:
+        if has_layer(value, spec):
+            return with_layers_of(w, move_outermost(value, spec))
+        return with_layers_of(w, wrap_transparent(spec, value, w.__dict__))
+    core = unwrap_transparent(value)
+    if is_encoded(core) and core._sk_spec is spec:
+        return with_layers_of(w, core)
+    require_writable(w, "replacing its data")
+    return replacement(view_base(w), wrap_like(fully_dense(value), transparent_layers(value)))
+
+
+def replacement(w: WrapperBase, dense: Tensor) -> WrapperBase:
+    """`dense` in new fields, with the layers of those of `w`, and offloaded as those are."""
+    new = encoded_like(w, fully_dense(dense))
+    held, layers, changes = tensor_fields(w), transparent_layers(dense), {}
+    for name, field in tensor_fields(new).items():
+        old = held.get(name, field)
+        if old.device != w.device and not (old.is_meta or field.is_meta):
+            field = field.to(old.device)
+        # The static fields of a layer are those of the new value, where it has that layer.
+        kept = [x for x in layers if has_layer(old, x._sk_spec)]
+        changes[name] = wrap_like(field, [x for x in kept if not has_layer(field, x._sk_spec)])
+    return with_layers_of(w, with_meta(with_fields(new, changes), device=dense.device))
+
+
+def with_layers_of(w: WrapperBase, new: WrapperBase) -> WrapperBase:
+    """`new`, of the class of `w`, with each field converted that is a wrapper in `w`."""
+    held, changes = tensor_fields(w), {}
+    for name, field in tensor_fields(new).items():
+        old = held.get(name)
+        if isinstance(old, WrapperBase) and (layered := converted(old, field)) is not field:
+            changes[name] = layered
+    return with_fields(new, changes) if changes else new
 
 
 def assign(w: WrapperBase, value: Tensor) -> None:
     """What `w.data = value` does: `w` keeps its class and identity, and leaves its old memory."""
-    set_data_from(w, converted(w, torch.ops.aten.detach.default(value)))
+    Claim(writes=(w,)).run(_assign, w, torch.ops.aten.detach.default(value))
+
+
+def _assign(w: WrapperBase, value: Tensor) -> None:
+    check = lossy_writes.before_assignment(w, value)
+    new = converted(w, value)
+    if check is not None:
+        check.after_assignment(new, lambda dense: converted(w, dense))
+    lossy_writes.carry_over(w, new)
+    replace_data(w, new)
+
+
+def replace_data(w: WrapperBase, new: WrapperBase) -> None:
+    """`set_data_from`, while no other thread decodes `w`."""
+    Claim(stores=(w,)).run(set_data_from, w, new)

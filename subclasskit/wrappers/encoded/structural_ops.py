@@ -121,7 +121,7 @@ def _copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
             return NotImplemented
         if not _spans(meta, base) or torch.empty_like(meta_tensor(meta)).stride() != meta.stride:
             return NotImplemented
-    store(w, source)
+    store(w, source, schema.get("non_blocking", args, kwargs))
     return w
 
 

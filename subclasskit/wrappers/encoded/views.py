@@ -26,6 +26,7 @@ from ..wrapper_base import (
     meta_of,
     view_base,
 )
+from .locking import Claim
 from .meta_inference import decode, meta_tensor
 
 Tensor = torch.Tensor
@@ -34,7 +35,14 @@ _T, _DETACH, _ALIAS = aten.t.default, aten.detach.default, aten.alias.default
 
 
 def value_of(w: WrapperBase) -> Tensor:
-    """The value of one encoded wrapper or lazy view. It may share memory with a field."""
+    """The value of one encoded wrapper or lazy view. It may share memory with a field.
+
+    It has the strides, dtype and device that `w` shows, by which torch has chosen a kernel.
+    """
+    return Claim((w,)).run(_value_of, w)
+
+
+def _value_of(w: WrapperBase) -> Tensor:
     if is_empty(w):
         return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
     base = view_base(w)
@@ -44,15 +52,24 @@ def value_of(w: WrapperBase) -> Tensor:
             f"{w._sk_spec.name} has shape {tuple(base.shape)}, but its materialize now returns "
             f"{tuple(dense.shape)}.\nBuild a new wrapper instead of replacing a field."
         )
-    if dense.dtype != base.dtype:
-        dense = dense.to(base.dtype)
+    if dense.dtype != base.dtype or dense.device != base.device:
+        dense = dense.to(base.device, base.dtype)
+    if dense.stride() != base.stride() or dense.is_conj() or dense.is_neg():
+        dense = _laid_out(dense, meta_of(base))
     if base is w:
         return dense
     if is_transposed(w):
         return dense.t()
-    if is_encoded(dense) or dense.is_conj() or dense.is_neg() or dense.stride() != base.stride():
+    if is_encoded(dense):
         dense = strided_copy(dense, meta_of(base))
     return strided_view(dense, meta_of(w))
+
+
+def _laid_out(dense: Tensor, meta: TensorMeta) -> Tensor:
+    # The stride of a dimension of size one moves no element, so changing it needs no copy.
+    if type(dense) is Tensor and _is_all_of(meta_of(dense)._replace(offset=meta.offset), meta):
+        return dense.as_strided(meta.shape, meta.stride)
+    return strided_copy(dense, meta)
 
 
 def fully_dense(t: Tensor) -> Tensor:

@@ -119,7 +119,7 @@ def _write(
 
     # An optimizer's state follows its parameters among the targets of a fused step.
     checked = targets[0]
-    check = lossy_writes.before_operator(schema, args, checked, replacements[id(checked)])
+    check = lossy_writes.before_operator(schema, args, kwargs, checked, replacements[id(checked)])
     result = schema.call(*map_tensors(swap, args), **map_tensors(swap, kwargs))
     if check is not None:
         check.expect(replacements[id(checked)])

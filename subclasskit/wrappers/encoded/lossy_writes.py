@@ -12,7 +12,7 @@ from collections.abc import Callable
 import torch
 
 from ... import _compat
-from ..._core.op_schema import Args, OpSchema
+from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import leaf_tensors, tensors_in
 from ..._core.warn import warn_once
 from ..spec import WrapperSpec
@@ -23,8 +23,9 @@ from .views import fully_dense
 Tensor = torch.Tensor
 _UPDATE, _COPY = "update", "copy"
 # How steps and adapters are added. Initializers, weight decay and running averages use others.
+_PRODUCTS = ("addmm", "addr", "addbmm", "baddbmm")
 _UPDATES = frozenset(
-    ["add", "sub", "addcdiv", "addmm", "addr", "addbmm", "baddbmm", "index_add", "scatter_add"]
+    ["add", "sub", "addcdiv", "index_add", "scatter_add", *_PRODUCTS]
     + [f"_fused_{name}" for name in ("sgd", "adam", "adamw", "adagrad")]
 )
 # A write that tells nothing, such as one that changes no value, leaves a look for the next.
@@ -49,6 +50,8 @@ class Check:
     def __init__(self, w: WrapperBase, kind: str, looks: _Looks, writer: object) -> None:
         self.spec, self.kind, self.looks, self.writer = w._sk_spec, kind, looks, writer
         self.before = self.wanted = self.old = self.value = torch.empty(0, device="cpu")
+        # Whether the operator is how an adapter is added, as opposed to an optimizer's step.
+        self.merges = False
 
     def expect(self, dense: Tensor) -> None:
         self.wanted = _sample(dense)
@@ -59,7 +62,10 @@ class Check:
             self._judge_copy(got, whole=w._sk_base is None)
         elif self.before.shape == got.shape and _is_real_update(self.before, self.wanted):
             self.looks[_UPDATE] = 0
-            if _loses_update(self.before, self.wanted, got, 0.5):
+            # A step on a pruned weight is meant to leave its zeros alone.
+            counted = (self.before != 0) | (got != 0)
+            counted |= self.merges or not counted.any()
+            if _loses_update(self.before[counted], self.wanted[counted], got[counted], 0.5):
                 self._warn_of_update()
 
     def after_assignment(self, new: Tensor, encode: Callable[[Tensor], Tensor]) -> None:
@@ -104,13 +110,16 @@ class Check:
         )
 
 
-def before_operator(schema: OpSchema, args: Args, w: WrapperBase, dense: Tensor) -> Check | None:
+def before_operator(
+    schema: OpSchema, args: Args, kwargs: Kwargs, w: WrapperBase, dense: Tensor
+) -> Check | None:
     """A check, if one is due, of an operator that is about to write to `dense` in place of `w`."""
     name = schema.name.removesuffix("_")
     if name in _UPDATES and any(t is w for t in tensors_in(args[:1], {})):
         check = _due(w, _UPDATE, dense, schema.op)
         if check is not None:
             check.before = _sample(dense)
+            check.merges = name in _PRODUCTS or (name == "add" and kwargs.get("alpha", 1) == 1)
         return check
     copies = name == "copy" or (name == "fill" and w._sk_base is not None)
     return _due(w, _COPY, dense, schema.op) if copies else None

@@ -40,7 +40,7 @@ ROUNDING = {
     "int4": lambda t: Rounded.encode(t, 7),
     "grid": Grid.encode,
     "tagged": lambda t: Tagged(Rounded.encode(t), "x"),
-    "nested": lambda t: Flipped(Rounded.encode(t.flip(-1))),
+    "nested": lambda t: Flipped(Rounded.encode(Flipped.encode(t).backwards)),
 }
 SPARSE = {
     "blocks": lambda t: sk.BlockDiagonal.from_dense(t, 2),

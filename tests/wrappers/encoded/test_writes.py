@@ -63,13 +63,13 @@ def test_a_write_keeps_every_layer(make, write):
 def test_layers_in_another_order_are_not_doubled():
     w = Tagged(Traced(torch.zeros(2)), "old")
     w.data = Traced(Tagged(torch.ones(2), "new"))
-    assert sk.layers(w) == [Tagged, Traced] and w.tag == "new"
+    assert sk.layers(w) == [Tagged, Traced] and w.label == "new"
 
 
 def test_an_inner_layer_takes_the_static_fields_of_the_new_value():
     w = Flipped.encode(Tagged(torch.zeros(2), "old"))
     w.data = Tagged(torch.ones(2), "new")
-    assert (w + 1).tag == "new"
+    assert (w + 1).label == "new"
 
 
 @pytest.mark.parametrize("make", STACKS.values(), ids=STACKS)

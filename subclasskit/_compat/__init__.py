@@ -7,6 +7,7 @@ are imported by their own names, so that their users are easy to find.
 # ruff: noqa: F403
 from .autograd import *
 from .bookkeeping import *
+from .data import *
 from .dispatcher import *
 from .dynamo import *
 from .eval_frame import *

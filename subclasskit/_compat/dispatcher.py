@@ -21,6 +21,11 @@ OpOverloadPacket = torch._ops.OpOverloadPacket
 HigherOrderOperator = torch._ops.HigherOrderOperator
 
 
+HAS_COMPATIBLE_SHALLOW_COPY_TYPE = bind(
+    lambda: torch.ops.aten._has_compatible_shallow_copy_type.default
+)
+
+
 def function_schema(op: OpOverload) -> Any:
     return op._schema
 
@@ -103,6 +108,22 @@ def enable_conj_neg_keys() -> Any:
         torch._C._dispatch_tls_local_include_set(),
         torch._C._dispatch_tls_local_exclude_set() - _CONJ_NEG_KEYS,
     )
+
+
+_PYTHON_KEYS = bind(
+    lambda: (
+        torch._C.DispatchKeySet(DispatchKey.Python)
+        | torch._C.DispatchKeySet(DispatchKey.PythonTLSSnapshot)
+    )
+)
+
+
+def enable_python_dispatch() -> Any:
+    """Turns `__torch_dispatch__` back on, where C++ that has turned it off calls into Python."""
+    excluded = torch._C._dispatch_tls_local_exclude_set()
+    if excluded.has(DispatchKey.Python):
+        excluded -= _PYTHON_KEYS
+    return torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), excluded)
 
 
 def redispatch_function(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
@@ -269,14 +290,24 @@ def before_python_dispatch(
     library: torch.library.Library, op: OpOverload, hook: Callable[[], None]
 ) -> None:
     """Has `hook` called first in each call of `op` that a mode or a dispatch subclass will see."""
+    answer_before_autograd(library, op, lambda *args: hook())
+
+
+def answer_before_autograd(
+    library: torch.library.Library, op: OpOverload, answer: Callable[..., Any]
+) -> None:
+    """Has `answer` take each call of `op` that involves a mode or a dispatch subclass.
+
+    A call for which it returns None goes on to the kernel that was there before.
+    """
     snapshot = torch.library.get_kernel(op, "PythonTLSSnapshot")
 
     @never_compiled(callees=True)
     def kernel(keys: torch.DispatchKeySet, *args: Any) -> Any:
-        hook()
-        return snapshot.call_boxed(keys, *args)
+        out = answer(*args)
+        return snapshot.call_boxed(keys, *args) if out is None else out
 
-    library.impl(op, kernel, "PythonTLSSnapshot", with_keyset=True)
+    library.impl(op, kernel, "PythonTLSSnapshot", with_keyset=True, allow_override=True)
 
 
 def update_flop_counters(*packets: OpOverloadPacket) -> None:

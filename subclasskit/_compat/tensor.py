@@ -8,7 +8,11 @@ from typing import Any
 import torch
 
 from .binding import bind
-from .dispatcher import DisableTorchDispatch, DisableTorchFunctionSubclass
+from .dispatcher import (
+    AutoDispatchBelowADInplaceOrView,
+    DisableTorchDispatch,
+    DisableTorchFunctionSubclass,
+)
 
 make_wrapper_subclass: Callable[..., Any] = bind(lambda: torch.Tensor._make_wrapper_subclass)
 make_subclass: Callable[..., Any] = bind(lambda: torch.Tensor._make_subclass)
@@ -20,6 +24,23 @@ neg_view = bind(lambda: torch._neg_view)
 is_functorch_wrapped = bind(lambda: torch._C._functorch.is_functorch_wrapped_tensor)
 set_data: Callable[[Any, Any], None] = bind(lambda: torch._C.TensorBase.data.__set__)  # type: ignore[attr-defined]
 get_data: Callable[[Any], Any] = bind(lambda: torch._C.TensorBase.data.__get__)  # type: ignore[attr-defined]
+
+
+def move_storage_to_meta(t: torch.Tensor, nbytes: int) -> None:
+    """Turns the empty storage of a new wrapper subclass into a meta one. `t` keeps its device."""
+    # The storage has the meta allocator, and takes the device of whatever that allocates.
+    torch._C.TensorBase.untyped_storage(t).resize_(nbytes)
+
+
+def alias_like(t: torch.Tensor, like: torch.Tensor) -> Any:
+    """A tensor with the storage, device and dtype of `t`, and the class and strides of `like`."""
+    with DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        alias = make_subclass(type(like), t)
+        with AutoDispatchBelowADInplaceOrView():
+            alias.as_strided_(like.shape, like.stride(), like.storage_offset())
+        set_conj(alias, like.is_conj())
+        set_neg(alias, like.is_neg())
+    return alias
 
 
 def set_storage(t: torch.Tensor, storage: torch.UntypedStorage) -> None:
@@ -57,6 +78,12 @@ def lacks_memory(value: object) -> bool:
     except RuntimeError:
         return True
     return False
+
+
+def lacks_foreach(t: torch.Tensor) -> bool:
+    """Whether this is a dispatch subclass that has not told torch that it has foreach kernels."""
+    supported = torch.utils._foreach_utils._foreach_supported_types
+    return overrides_dispatch(t) and type(t) not in supported and not is_fake(t)
 
 
 def as_plain_tensor(tensor: torch.Tensor) -> torch.Tensor:
@@ -111,6 +138,11 @@ def detach_in_place(tensor: torch.Tensor) -> None:
 def is_fake(tensor: torch.Tensor) -> bool:
     """Whether the tensor is a tracer's stand-in, or wraps one."""
     return type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
+
+
+def fake_tensor_mode() -> Any:
+    """A new mode whose factories make tensors with a device and no memory, and run no kernel."""
+    return torch._subclasses.FakeTensorMode(allow_fallback_kernels=False)
 
 
 def has_values(tensor: torch.Tensor) -> bool:

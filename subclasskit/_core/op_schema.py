@@ -75,6 +75,9 @@ class OpSchema:
         self.has_out = any(a.is_out for a in arguments)
 
         writes = [a for a in arguments if a.alias_info is not None and a.alias_info.is_write]
+        # It only tells the allocator, and declares a write so that no compiler removes it.
+        if parsed.name == "aten::record_stream":
+            writes = []
         self.written = tuple(a.name for a in writes)
         self.updates_statistics = parsed.name in _UPDATES_STATISTICS
         self.changes_metadata = torch.Tag.inplace_view in op.tags

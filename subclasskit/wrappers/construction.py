@@ -10,6 +10,8 @@ import torch
 from .. import _compat
 from .._core import fields
 from .._core.op_schema import Args, Kwargs
+from .._core.protocols import AnnotatedTensor
+from .._core.warn import warn_once
 from ..errors import ArgumentError, DefinitionError
 from . import autograd
 from .encoded.meta_inference import shapeless
@@ -49,7 +51,25 @@ def construct(cls: type[WrapperBase], args: Args, kwargs: Kwargs) -> WrapperBase
     if autograd.is_recorded(tensors.values()):
         # A write to the wrapper would change the value of a field but not its history.
         values |= {name: t.clone() for name, t in tensors.items() if not _is_made_of_leaves(t)}
-    return autograd.build(spec, values)
+    w = autograd.build(spec, values)
+    for t in tensors.values():
+        if isinstance(t, AnnotatedTensor):
+            w.__dict__["_sk_around"] = type(t).__name__
+        elif isinstance(t, WrapperBase) and "_sk_around" in t.__dict__:
+            w.__dict__["_sk_around"] = t.__dict__["_sk_around"]
+    return w
+
+
+def warn_of_lost_annotations(w: WrapperBase) -> None:
+    """Called as `w` becomes a parameter. Until then, wrapping an annotated one loses nothing."""
+    if lost := w.__dict__.pop("_sk_around", None):
+        warn_once(
+            ("annotations under a wrapper", lost),
+            f"A {w._sk_spec.name} that was built around a {lost} is becoming a parameter, and "
+            "lacks its annotations.\nUse sk.wrap(model, fn), which moves them, or build the "
+            "wrapper around the parameter's `.detach()`.",
+            stacklevel=4,
+        )
 
 
 def _is_made_of_leaves(t: Tensor) -> bool:

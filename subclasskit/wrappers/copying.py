@@ -103,9 +103,10 @@ def _completed(spec: WrapperSpec, saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def rebuild_wrapper(state: dict[str, Any]) -> WrapperBase:
     """What pickles call. Its name, its module and the keys of `state` are in saved files."""
-    w = wrapper_from_state(
-        WrapperState(registry.resolve(state["class"]), state["values"], state["form"])
-    )
+    cls: Any = registry.resolve(state["class"])
+    if state.get("changes_device") and registry.kind_of(cls) == "wrapper":
+        cls._sk_spec.changes_device = True
+    w = wrapper_from_state(WrapperState(cls, state["values"], state["form"]))
     w.__dict__.update(state["attributes"])
     return w.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
 
@@ -122,6 +123,8 @@ def reduce(w: WrapperBase, protocol: Any) -> tuple[Any, ...]:
         "requires_grad": w.requires_grad,
         "attributes": attributes_of(w),
     }
+    if w._sk_spec.changes_device:
+        state["changes_device"] = True
     return rebuild_wrapper, (state,)
 
 

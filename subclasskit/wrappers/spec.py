@@ -31,6 +31,8 @@ class WrapperSpec:
         self.static_names = tuple(field.name for field in fields if not field.is_tensor)
         self.transparent = transparent
         self.inner = self.tensor_names[0]
+        # Whether `materialize` has been seen to return a value on another device than the fields'.
+        self.changes_device = False
 
         self.hooks = frozenset(name for name in get_args(Hook) if hasattr(cls, name))
         self.runs_operators = issubclass(cls, OperatorRunner)

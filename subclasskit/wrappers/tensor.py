@@ -11,6 +11,7 @@ from typing import Any, TypeVar, dataclass_transform, overload
 
 import torch
 
+from .. import _compat
 from .._core import fields, registry
 from ..errors import DefinitionError
 from . import autograd
@@ -69,6 +70,7 @@ def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
     made._sk_spec = spec = WrapperSpec(made, declared, transparent)
     spec.has_rules |= any(parent.has_rules for parent in parents)
     SPECS.append(spec)
+    _compat.allow_foreach(made, like=torch.Tensor)
     if any(parent.has_torch_function for parent in parents):
         enable_torch_function(spec)
     return made

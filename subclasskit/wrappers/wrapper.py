@@ -11,7 +11,7 @@ from .. import _compat
 from .._core.type_errors import SYMBOLS, checked_symbol
 from ..errors import ArgumentError, DefinitionError, DispatchError
 from . import autograd, copying
-from .construction import construct, replace_field
+from .construction import construct, replace_field, warn_of_lost_annotations
 from .dispatch.registration import rule_decorator
 from .dispatch.resolution import torch_dispatch, torch_function
 from .encoded.mutation import assign, default_reencode
@@ -77,6 +77,13 @@ class Wrapper(WrapperBase):
         assign(self, value)
         autograd.keep_gradient_encoded(self)
 
+    def detach(self) -> Tensor:
+        out = Tensor.detach(self)
+        # `nn.Parameter(w)` is `w.detach()` with a flag, and warns of what `w` was built around.
+        if not torch.compiler.is_compiling() and "_sk_around" in self.__dict__:
+            out.__dict__["_sk_around"] = self.__dict__["_sk_around"]
+        return out
+
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         Tensor.requires_grad_(self, requires_grad)
         autograd.keep_gradient_encoded(self)
@@ -92,6 +99,8 @@ class Wrapper(WrapperBase):
         super().__setattr__(name, value)
         if name == "requires_grad":
             autograd.keep_gradient_encoded(self)
+        elif name == _compat.PARAMETER_FLAG:
+            warn_of_lost_annotations(self)
 
     def tolist(self) -> Any:
         return fully_dense(self).tolist()
@@ -120,6 +129,9 @@ class Wrapper(WrapperBase):
     def data_ptr(self) -> int:
         return self._sk_memory("data_ptr()").data_ptr()
 
+    def const_data_ptr(self) -> int:
+        return self._sk_memory("const_data_ptr()").const_data_ptr()
+
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         memory = self._sk_memory("DLPack")
         return memory.detach().requires_grad_(self.requires_grad).__dlpack__(*args, **kwargs)
@@ -147,7 +159,8 @@ class Wrapper(WrapperBase):
             parts.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
         elif self.requires_grad:
             parts.append("requires_grad=True")
-        return f"{name}({', '.join(parts)})"
+        text = f"{name}({', '.join(parts)})"
+        return f"Parameter({text})" if isinstance(self, torch.nn.Parameter) else text
 
 
 def extend_wrapper(**members: Any) -> None:
@@ -157,6 +170,19 @@ def extend_wrapper(**members: Any) -> None:
             raise DefinitionError(f"Wrapper.{name} is defined twice.\nKeep one definition.")
         setattr(Wrapper, name, member)
 
+
+def _as_number(convert: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    @_compat.never_compiled(callees=True)
+    def method(self: Tensor) -> Any:
+        # `torch.tensor` converts the items of a list with dispatch turned off.
+        with _compat.enable_python_dispatch():
+            return convert(self)
+
+    return method
+
+
+for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
+    setattr(Wrapper, _name, _as_number(getattr(Tensor, _name)))
 
 # In the class body, `__eq__` would take away the hash.
 for _name in SYMBOLS:

@@ -5,6 +5,7 @@ Nothing here records gradients or runs the user's code.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, ClassVar, NamedTuple, TypeGuard
 
@@ -16,6 +17,7 @@ from .._core.protocols import WrapperTensor
 from .spec import WrapperSpec, enable_torch_function
 
 Tensor = torch.Tensor
+_CPU = torch.device("cpu")
 _DEFAULT_HANDLER = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
 
 
@@ -62,6 +64,7 @@ class WrapperBase(Tensor, WrapperTensor):
 
 # What a wrapper keeps in its `__dict__` beside its fields and the user's own attributes.
 BOOKKEEPING = (
+    "_sk_around",
     "_sk_base",
     "_sk_fields_with_history",
     "_sk_on_assign",
@@ -155,10 +158,15 @@ def make_wrapper(
 ) -> WrapperBase:
     """A wrapper with this metadata and these fields; a lazy view if `base` is given."""
     shape, stride, dtype, device, offset, conj, neg = meta
-    w = _compat.make_wrapper_subclass(
-        spec.cls, shape, stride, offset, None, dtype, torch.strided, device
-    )
-    # It has no memory. C++ that goes round dispatch to write there is to raise, not crash.
+    layout = (spec.cls, shape, stride, offset, None, dtype, torch.strided, device)
+    # It has no memory, and C++ that goes round dispatch is to raise rather than crash. Readers such
+    # as `torch.jit.save` follow a null pointer on the CPU, but refuse a meta storage.
+    if device == _CPU and not spec.transparent and not _holds_fakes(spec, values):
+        w = _compat.make_wrapper_subclass(*layout, storage_size=0)
+        whole = base or meta
+        _compat.move_storage_to_meta(w, math.prod(whole.shape) * whole.dtype.itemsize)
+    else:
+        w = _compat.make_wrapper_subclass(*layout)
     _compat.set_throw_on_mutable_data_ptr(w)
     # Autograd reads these bits from the wrapper; without them complex gradients are wrong.
     if conj:
@@ -169,6 +177,14 @@ def make_wrapper(
     if base is not None:
         w.__dict__["_sk_base"] = base
     return w
+
+
+def _holds_fakes(spec: WrapperSpec, values: Mapping[str, Any]) -> bool:
+    for name in spec.tensor_names:
+        field = values[name]
+        if type(field) is not Tensor and field is not None and is_traced(field):
+            return True
+    return False
 
 
 def wrap_transparent(spec: WrapperSpec, inner: Tensor, statics: Mapping[str, Any]) -> WrapperBase:
@@ -235,12 +251,24 @@ def as_view_of(view: WrapperBase, base: Tensor) -> WrapperBase:
     """Makes a new wrapper pass for a view of `base`."""
     if view._sk_spec.transparent and type(inner_of(view)) is Tensor:
         return view
+    # The compiler finds the inputs that alias each other by their storage.
+    if base.is_cpu and base.untyped_storage().device != _CPU:
+        # Setting the storage would set the device to meta too.
+        if view.dtype != base.dtype:
+            return _in_mode_of(view, base)
+        alias = _compat.alias_like(base, view)
+        alias.__dict__.update(view.__dict__)
+        return alias
+    view = _in_mode_of(view, base)
+    _compat.functionalize_unsafe_set(view, base)
+    return view
+
+
+def _in_mode_of(view: WrapperBase, base: Tensor) -> WrapperBase:
     # Autograd gives a view its base's version counter, which an inference tensor cannot take.
     if view.is_inference() != base.is_inference():
         with _compat.InferenceMode(base.is_inference()):
-            view = with_fields(view, {})
-    # The compiler finds the inputs that alias each other by their storage.
-    _compat.functionalize_unsafe_set(view, base)
+            return with_fields(view, {})
     return view
 
 

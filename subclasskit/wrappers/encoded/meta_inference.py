@@ -26,7 +26,7 @@ from ..wrapper_base import (
 from .fallback_tracking import untracked
 
 Tensor = torch.Tensor
-_META = torch.device("meta")
+_CPU, _META = torch.device("cpu"), torch.device("meta")
 _KNOWN: dict[Hashable, TensorMeta] = {}
 _MOST_KNOWN = 4096
 _CONSTANTS = (WrapperSpec, int, float, str, torch.dtype, torch.device)
@@ -61,17 +61,36 @@ def _shapeless_class(cls: type[WrapperBase]) -> type[WrapperBase]:
 def shapeless(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
     """A wrapper that holds the fields but has no shape yet, for the user's methods to run on."""
     w = _compat.make_wrapper_subclass(
-        _shapeless_class(spec.cls), (0,), device=device_of(spec, values)
+        _shapeless_class(spec.cls), (0,), device=fields_device(spec, values)
     )
     w.__dict__.update(values)
     return w
 
 
-def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
+def _devices(spec: WrapperSpec, values: Mapping[str, Any]) -> list[torch.device]:
     tensors = [values[name] for name in spec.tensor_names if values.get(name) is not None]
     # A 0-d tensor may stay on the CPU beside tensors that are elsewhere.
-    placed = [t for t in tensors if t.dim()] or tensors
-    return placed[0].device if placed else torch.device("cpu")
+    return [t.device for t in tensors if t.dim() or not t.is_cpu] or [_CPU]
+
+
+def fields_device(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
+    return _devices(spec, values)[0]
+
+
+def _may_be_elsewhere(spec: WrapperSpec, values: Mapping[str, Any]) -> bool:
+    """Whether only `materialize` can tell the device of the value, as with offloaded fields."""
+    devices = _devices(spec, values)
+    if _META in devices:
+        return False
+    named = [values[name] for name in spec.static_names if type(values[name]) is torch.device]
+    return spec.changes_device or len({*devices, *named}) > 1
+
+
+def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
+    """The device of the value that these fields stand for."""
+    if _may_be_elsewhere(spec, values):
+        return infer(spec, values).device
+    return fields_device(spec, values)
 
 
 def decode(w: WrapperBase) -> Tensor:
@@ -95,7 +114,10 @@ def decode(w: WrapperBase) -> Tensor:
 
 
 def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
-    """The metadata of the dense value, found on meta tensors if `materialize` runs there."""
+    """The metadata of the dense value, found on meta tensors if `materialize` runs there.
+
+    Those forget their devices, so where that matters it is run on fake tensors, which are slower.
+    """
     w = shapeless(spec, values)
     if any(map(_compat.is_fake, tensor_fields(w).values())):
         with untracked():
@@ -105,17 +127,31 @@ def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
     if meta is None:
         # The user's modes must not take this for work, or wrap what it makes.
         with _compat.disable_current_modes(), torch.no_grad(), untracked():
-            # Whatever goes wrong here goes wrong again below if it is not the meta device's fault.
-            with contextlib.suppress(Exception):
-                moved = {name: map_leaves(_on_meta, t) for name, t in tensor_fields(w).items()}
-                meta = _dense_meta(decode(shapeless(spec, {**values, **moved})))
+            # Whatever goes wrong here goes wrong again below if it is not the stand-ins' fault.
+            if _may_be_elsewhere(spec, values):
+                with contextlib.suppress(Exception), _compat.fake_tensor_mode():
+                    meta = _on_stand_ins(w, _empty_like)
             if meta is None:
-                return _by_decoding(w)
+                with contextlib.suppress(Exception):
+                    meta = _on_stand_ins(w, _on_meta)._replace(device=w.device)
+            if meta is None:
+                meta, key = _by_decoding(w), None
+        if meta.device != w.device and len(set(_devices(spec, values))) == 1:
+            spec.changes_device = True
         if key is not None:
             if len(_KNOWN) >= _MOST_KNOWN:
                 _KNOWN.clear()
             _KNOWN[key] = meta
-    return meta._replace(device=w.device)
+    return meta
+
+
+def _on_stand_ins(w: WrapperBase, stand_in: Callable[[Tensor], Tensor]) -> TensorMeta:
+    fields = {name: map_leaves(stand_in, t) for name, t in tensor_fields(w).items()}
+    return _dense_meta(decode(shapeless(w._sk_spec, field_values(w) | fields)))
+
+
+def _empty_like(t: Tensor) -> Tensor:
+    return torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=t.device)
 
 
 def _by_decoding(w: WrapperBase) -> TensorMeta:
@@ -167,7 +203,7 @@ def _key(value: Any) -> Any:
         return None if None in parts else (*own, *parts)
     if isinstance(value, Tensor):
         plain = type(value) is Tensor and can_wrap(value)
-        return (value.shape, value.stride(), value.dtype) if plain else None
+        return (value.shape, value.stride(), value.dtype, value.device) if plain else None
     if isinstance(value, tuple):
         parts = [_key(item) for item in value]
         return None if None in parts else tuple(parts)

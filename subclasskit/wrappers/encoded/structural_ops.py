@@ -29,7 +29,7 @@ from ..wrapper_base import (
     with_fields,
     with_meta,
 )
-from .meta_inference import meta_tensor
+from .meta_inference import device_of, meta_tensor
 from .mutation import assign, follows_casts, mismatched_field, store
 from .views import lazy_view, meta_view, view_from_meta
 
@@ -63,13 +63,27 @@ def _copied(w: WrapperBase, options: Kwargs, copy: Callable[..., Tensor]) -> Any
             return dtype.to_real()
         return torch.promote_types(dtype, torch.complex64)
 
-    fields = {name: copy(t, field_dtype(t), device) for name, t in tensor_fields(w).items()}
-    # "cuda" has become "cuda:0" by now.
-    device = next(iter(fields.values())).device
+    def field_device(field: Tensor) -> torch.device:
+        # A field that is kept apart from the value, as an offloaded one is, stays there.
+        return device if field.device == meta.device or device.type == "meta" else field.device
+
+    spec, values = w._sk_spec, field_values(w)
+    values |= {n: copy(t, field_dtype(t), field_device(t)) for n, t in tensor_fields(w).items()}
+    if device != meta.device:
+        values |= {n: device for n in spec.static_names if _is_device(values[n], meta.device)}
+        # "cuda" has become "cuda:0" by now. A `materialize` that names its device has not moved.
+        wanted, device = device, device_of(spec, values)
+        if not _is_device(wanted, device):
+            return NotImplemented
     base = base and base._replace(dtype=dtype, device=device)
-    return make_wrapper(
-        w._sk_spec, meta._replace(dtype=dtype, device=device), field_values(w) | fields, base
-    )
+    return make_wrapper(spec, meta._replace(dtype=dtype, device=device), values, base)
+
+
+def _is_device(value: object, device: torch.device) -> bool:
+    """Whether `value` names `device`, with or without its index."""
+    if not isinstance(value, torch.device) or value.type != device.type:
+        return False
+    return value.index is None or device.index in (None, value.index)
 
 
 def _spans(meta: TensorMeta, base: TensorMeta) -> bool:
@@ -153,11 +167,15 @@ def _pin_memory(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _is_pinned(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    return all(_each_field(schema, args, kwargs).values())
+    return args[0].is_cpu and all(_each_field(schema, args, kwargs).values())
 
 
 def _record_stream(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    _each_field(schema, args, kwargs)
+    w = args[0]
+    for field in tensor_fields(w).values():
+        # The host's memory belongs to no stream, and torch raises for it.
+        if w.is_cpu or not field.is_cpu:
+            schema.call(field, *args[1:], **kwargs)
 
 
 def _is_set_to(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:

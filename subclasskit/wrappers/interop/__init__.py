@@ -1,5 +1,14 @@
 """Wrappers under the compiler, `swap_tensors`, cuDNN, `DataParallel` and `torch.distributed`."""
 
-from . import collectives, compile, data_parallel, fsdp, rnn, swap_tensors
+from . import collectives, compile, data_loader, data_parallel, fsdp, rnn, set_data, swap_tensors
 
-__all__ = ["collectives", "compile", "data_parallel", "fsdp", "rnn", "swap_tensors"]
+__all__ = [
+    "collectives",
+    "compile",
+    "data_loader",
+    "data_parallel",
+    "fsdp",
+    "rnn",
+    "set_data",
+    "swap_tensors",
+]

@@ -68,23 +68,49 @@ class ProcessSetting(abc.ABC):
             self.stop()
 
 
+class _Entry:
+    """The one entry that all our hooks share in a table, so that none keeps another there."""
+
+    def __init__(self, table: dict[int, Any]) -> None:
+        self.table, self.key, self.lock = table, RemovableHandle(table).id, ForkSafeLock()
+        self.hooks: dict[GlobalHook, Callable[..., Any]] = {}
+
+    def call_all(self, *args: Any) -> Any:
+        """The first result that is not None. No hook sees what another has returned."""
+        results = [hook(*args) for hook in list(self.hooks.values())]
+        return next((result for result in results if result is not None), None)
+
+
+_ENTRIES: dict[int, _Entry] = {}
+
+
 class GlobalHook(ProcessSetting):
     """A hook in one of torch's process-wide tables, registered only while something needs it.
 
     torch iterates over the live table, and an OrderedDict that changes makes each iterator raise
-    unless it has already given its last item. So the hook is removed only if it is alone there.
+    unless it has already given its last item. So the entry is removed only if it is alone there.
     """
 
     def __init__(self, table: dict[int, Any], hook: Callable[..., Any]) -> None:
         super().__init__()
-        self._table, self._hook, self._key = table, hook, RemovableHandle(table).id
+        self._entry, self._hook = _ENTRIES.setdefault(id(table), _Entry(table)), hook
+        self._lock = self._entry.lock
 
     def start(self) -> None:
-        self._table[self._key] = self._hook
+        self._entry.hooks[self] = self._hook
+        self._update_table()
 
     def stop(self) -> None:
-        if len(self._table) == 1:
-            self._table.pop(self._key, None)
+        self._entry.hooks.pop(self, None)
+        self._update_table()
+
+    def _update_table(self) -> None:
+        entry = self._entry
+        hooks = list(entry.hooks.values())
+        if hooks:
+            entry.table[entry.key] = hooks[0] if len(hooks) == 1 else entry.call_all
+        elif len(entry.table) == 1:
+            entry.table.pop(entry.key, None)
 
     def keep_while_alive(self, owner: object) -> None:
         holder = object()

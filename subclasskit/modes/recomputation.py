@@ -126,7 +126,7 @@ def note_result(mode: StackEntry) -> None:
     if not (issubclass(function, CheckpointFunction) or any(map(mode._sk_equals, record.active))):
         # A higher-order operator's backward is one graph, and only part of that is recomputation.
         warn_once(
-            ("recomputed under a mode", type(mode)),
+            ("recomputed under a mode", type(mode).__qualname__),
             f"The backward of {function.__name__} recomputes its forward under {mode!r}, which "
             "that forward ran without.\nRun the forward inside the block too.",
         )

@@ -44,6 +44,27 @@ def _refuse_gradient(grad: torch.Tensor) -> None:
     )
 
 
+class PendingCopies:
+    """Puts members back on their views once it is pickled after them, or dropped by an error."""
+
+    def __init__(self, members: Sequence[nn.Parameter], views: Sequence[torch.Tensor]) -> None:
+        self._pairs = list(zip(members, views, strict=True))
+
+    @in_normal_mode
+    def put_back(self) -> None:
+        while self._pairs:
+            member, view = self._pairs[-1]
+            member.data = view
+            self._pairs.pop()
+
+    def __reduce__(self) -> Any:
+        self.put_back()
+        return tuple, ()
+
+    def __del__(self) -> None:
+        self.put_back()
+
+
 class Bucket:
     """A bucket whose members are the leaves of autograd."""
 
@@ -212,13 +233,19 @@ class Bucket:
         return self.flat.new_empty(0).set_(part, 0, spec.shape, spec.strides)
 
     @in_normal_mode
-    def prepare_to_pickle(self) -> None:
+    def prepare_to_pickle(self) -> PendingCopies | None:
         """Pickle writes the whole storage of each tensor, once for every member."""
         self.repair()
-        if self.has_member_storages and not (self.flat.is_cpu and self.flat.is_shared()):
+        if not self.has_member_storages:
+            copies = PendingCopies(self.members, self.layout.views(self.flat))
+            for member in self.members:
+                member.data = plain_data(member).clone()
+            return copies
+        if not (self.flat.is_cpu and self.flat.is_shared()):
             self._seen = None
             for index, member in enumerate(self.members):
                 member.data = self.member_storage_view(index)
+        return None
 
     # ------------------------------------------------------------------------------ repair
 

@@ -203,13 +203,13 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
             bucket.repair(retie)
 
     def __getstate__(self) -> dict[str, Any]:
-        for bucket in self._sk_buckets:
-            bucket.prepare_to_pickle()
-        return super().__getstate__()
+        pending = [bucket.prepare_to_pickle() for bucket in self._sk_buckets]
+        return {**super().__getstate__(), "_sk_pending": pending}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Module.__setstate__ would give the wrapper tables of its own.
         self.__dict__.update(state)
+        self.__dict__.pop("_sk_pending", None)
 
 
 @without_modes

@@ -104,26 +104,7 @@ NOT_WITH_HANDLES = {
 # TEMPORARY: faults of the package, expected to fail until they are mended.
 # Those "with handles" are not run there: when printing a tensor raises, torch can leave torch.func
 # switched off for the tests that follow.
-KNOWN_FAULTS = {
-    "with handles: a flat buffer slices its storage": [
-        "flat/test_linking.py::test_state_dict_loads_both_ways",
-        "flat/test_linking.py::test_buffers_extra_state_and_hooks_of_the_root",
-        "flat/test_linking.py::test_entries_are_live_and_no_larger_than_their_member",
-        "flat/test_linking.py::test_safetensors",
-        "flat/test_linking.py::test_training_resumes_from_the_optimizers_state_dict",
-        "flat/test_linking.py::test_assigning_entries_that_trade_places",
-        "flat/test_linking.py::test_a_copy_trains_on_with_its_copied_optimizer",
-        "flat/test_linking.py::test_a_copy_made_under_inference_mode_trains",
-        "flat/test_linking.py::test_a_pickle_holds_the_values_once",
-        "lifecycle/test_life_cycles.py::test_life_cycles",
-    ],
-    "block_diag_addmm has no autocast kernel for PrivateUse1": [
-        "linalg/test_block_diagonal.py::test_autocast",
-    ],
-    "flexible_gemm does not compare memory under a function mode": [
-        "linalg/test_flexible_gemm.py::test_bad_arguments[*is W itself]",
-    ],
-}
+KNOWN_FAULTS = {}
 
 
 def is_listed(patterns, file):

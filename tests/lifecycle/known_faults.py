@@ -30,23 +30,13 @@ KNOWN_FAULTS = [
     # A foreach operator under a wrapper or a mode does not tell autograd of its writes.
     {"step_before_backward", "foreach SGD"},
     {"step_before_backward", "foreach AdamW"},
-    # Autograd does not notice a write to a field or to a flat buffer.
+    # Autograd does not notice a write to a field.
     {"write_before_backward", "its field"},
-    {"write_before_backward", "a flat buffer"},
     {"write_before_backward", "on exposed"},
-    # Linking a recovered parameter between forward and backward aborts the process.
-    {"extract_and_recover", "leaf=flat"},
     # Compiling fails once a plain parameter holds a transparent wrapper as its gradient.
     {"compile_and_accumulate", "onto gradients"},
     # Attention picks its kernel by the wrapper's strides, and the kernel gets other ones.
     {"attend_to_wrapper", "with gaps"},
-    # A block-diagonal product ignores autocast on the second device.
-    *({"autocast", "second", kind} for kind in ("block-diagonal", "encoded blocks")),
-    # A transparent member of a buffer that is the leaf does not compile.
-    *(
-        {"compile_and_accumulate", "leaf=flat", kind}
-        for kind in ("transparent", "two transparent", "function rule")
-    ),
 ]
 
 

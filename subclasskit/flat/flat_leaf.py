@@ -11,7 +11,7 @@ import functools
 import gc
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,6 +27,7 @@ from .buffer import require_like
 from .contexts import in_normal_mode, uninterrupted, without_modes
 from .gradients import Grads
 from .indirect import IndirectParameter
+from .leaf_state import MEMBER_KEYS, LeafState, cut_history, refuse_earlier_graphs
 from .unwrapping import dense, set_annotated_class, unannotated_class
 from .versions import ReportsWrites
 
@@ -86,7 +87,7 @@ class Member(ReportsWrites, torch.Tensor):
         elif value and not self.requires_grad:
             self._sk_bucket.attach_to_flat_grad([self._sk_index])
         elif not value:
-            _cut_history(self)
+            cut_history(self)
 
     def requires_grad_(self, requires_grad: bool = True) -> Member:
         self.requires_grad = requires_grad
@@ -119,7 +120,7 @@ class Member(ReportsWrites, torch.Tensor):
     def _sk_plain_copy(self) -> nn.Parameter:
         param = nn.Parameter(self._sk_without_annotations(), self.requires_grad)
         for key, value in vars(self).items():
-            if key not in _MEMBER_KEYS:
+            if key not in MEMBER_KEYS:
                 vars(param).setdefault(key, value)
         return set_annotated_class(param, unannotated_class(self), annotations_of(self))
 
@@ -137,8 +138,6 @@ class FlatMember(Member, IndirectParameter):
 
 
 _compat.allow_foreach(FlatMember, like=nn.Parameter)
-
-_MEMBER_KEYS = ("_sk_bucket", "_sk_index")
 
 
 @functools.cache
@@ -160,55 +159,6 @@ def _member_class(cls: type) -> type:
     }
     # The wrapper comes before IndirectParameter, so that it handles the operators.
     return type(f"Flat{cls.__name__}", (Member, cls, IndirectParameter), body)
-
-
-def _cut_history(param: torch.Tensor) -> None:
-    if _compat.raw_grad_fn.__get__(param) is not None:
-        with _compat.preserve_hooks_and_versions([param]):
-            param.detach_()
-    _compat.raw_requires_grad.__set__(param, False)
-
-
-class _LeafState(NamedTuple):
-    """What a member has as an ordinary leaf."""
-
-    param: nn.Parameter
-    requires_grad: bool
-    grad: torch.Tensor | None
-    hooks: dict[int, Any]
-
-    @classmethod
-    def of(cls, param: nn.Parameter, grad: torch.Tensor | None) -> _LeafState:
-        return cls(param, param.requires_grad, grad, _compat.backward_hooks(param))
-
-    def restore(self) -> None:
-        """Makes the member an ordinary leaf, from any stage of linking or unlinking."""
-        param, grad = self.param, self.grad
-        _cut_history(param)
-        _compat.set_hooks(param, self.hooks, _compat.hooks_of(param)[1])
-        set_annotated_class(param, unannotated_class(param), annotations_of(param))
-        for key in _MEMBER_KEYS:
-            vars(param).pop(key, None)
-        param.requires_grad_(self.requires_grad)
-        param.grad = None if grad is None else grad.to(param.device, param.dtype)
-
-
-def _refuse_earlier_graphs(param: nn.Parameter, name: str) -> None:
-    """The engine aborts the process at the `AccumulateGrad` of a tensor that has a history."""
-
-    def refuse(grads: object) -> None:
-        raise SubclassError(
-            f'{name} was linked to a buffer with leaf="flat" between forward and backward.\n'
-            "Run forward again."
-        )
-
-    if (holders := _compat.use_count(param)) == 1:
-        return
-    accumulator = torch.autograd.graph.get_gradient_edge(param).node
-    # A node that was made just now, because no graph had one, would be one more holder.
-    if _compat.use_count(param) == holders:
-        accumulator.register_prehook(refuse)
-        _compat.swap_tensor_impl(param, torch.Tensor.detach(param))
 
 
 def _refuse_ddp(ddp: nn.Module) -> None:
@@ -279,7 +229,7 @@ class FlatLeafBucket(Bucket):
                 raise SubclassError(_DDP_REFUSAL)
         self.grads: list[torch.Tensor | None] = [None] * len(members)
         # While members are being linked or unlinked, what it takes to make them leaves again.
-        self._in_transit: list[_LeafState] = []
+        self._in_transit: list[LeafState] = []
         super().__init__(model, members, *args, link=link)
 
     def _link_autograd(self) -> None:
@@ -292,9 +242,9 @@ class FlatLeafBucket(Bucket):
         self._packed: torch.Tensor | None = None
         self._only_from_members = True
         trainable = [index for index, member in enumerate(self.members) if member.requires_grad]
-        self._in_transit = list(map(_LeafState.of, self.members, self.grads))
+        self._in_transit = list(map(LeafState.of, self.members, self.grads))
         for index in trainable:
-            _refuse_earlier_graphs(self.members[index], self.names[index][0])
+            refuse_earlier_graphs(self.members[index], self.names[index][0])
         for member in self.members:
             member.grad = None
             member.requires_grad_(False)
@@ -327,7 +277,7 @@ class FlatLeafBucket(Bucket):
         super().unlink()
         # `Module.to` may have swapped a member for an ordinary parameter.
         self._in_transit = self._in_transit or [
-            _LeafState.of(member, grad)
+            LeafState.of(member, grad)
             for member, grad in zip(self.members, self.grads, strict=True)
             if isinstance(member, Member)
         ]

@@ -49,10 +49,7 @@ class BlockDiagonal(Wrapper):
         return cls(_diagonal_blocks(dense, count))
 
     def materialize(self) -> Tensor:
-        b, m, n = self.blocks.shape
-        on_diagonal = _on_diagonal(b, self.blocks.device)
-        grid = torch.where(on_diagonal, self.blocks.unsqueeze(2), self.off_block.detach())
-        return grid.contiguous().view(b * m, b * n)
+        return to_matrix(self.blocks, self.off_block)
 
     def reencode(self, dense: Tensor) -> BlockDiagonal:
         """Exact if all the elements outside the blocks are equal. Otherwise they become zero."""
@@ -67,6 +64,12 @@ class BlockDiagonal(Wrapper):
 
     def encode_grad(self, grad: Tensor) -> BlockDiagonal:
         return self.from_dense(grad, len(self.blocks))
+
+
+def to_matrix(blocks: Tensor, off_block: Tensor) -> Tensor:
+    b, m, n = blocks.shape
+    grid = torch.where(_on_diagonal(b, blocks.device), blocks.unsqueeze(2), off_block.detach())
+    return grid.contiguous().view(b * m, b * n)
 
 
 def is_zero_off_block(w: BlockDiagonal, *, may_wait: bool = False) -> bool:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .block_diagonal import BlockDiagonal, is_zero_off_block
+from .block_diagonal import BlockDiagonal, is_zero_off_block, to_matrix
 from .functional import block_diag_addmm
 
 aten = torch.ops.aten
@@ -37,7 +37,7 @@ def _both_block_diagonal(left: BlockDiagonal, right: BlockDiagonal) -> Any:
     trains = torch.is_grad_enabled() and (left.blocks.requires_grad or right.blocks.requires_grad)
     if trains and not left.is_cpu:
         # Only the values show whether the product is block-diagonal, and a step must not wait.
-        return _times_blocks(None, left.materialize(), right.blocks, right)
+        return _times_blocks(None, to_matrix(left.blocks, left.off_block), right.blocks, right)
     if is_zero_off_block(left, may_wait=True) and is_zero_off_block(right, may_wait=True):
         return BlockDiagonal(torch.bmm(left.blocks, right.blocks))
     return NotImplemented

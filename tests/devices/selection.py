@@ -82,6 +82,10 @@ CPU_ONLY = {
 
 # Tests that are skipped on the second device and run on CUDA.
 NOT_ON_SECOND = {
+    "its storages cannot be sliced, so a flat model's state_dict holds views of the buffers": [
+        "flat/test_linking.py::test_entries_are_live_and_no_larger_than_their_member",
+        "flat/test_linking.py::test_safetensors",
+    ],
     "torch has no inductor, flex attention or opcheck for it": [
         "*[*inductor*",
         "linalg/test_block_diag_addmm.py::test_opcheck",

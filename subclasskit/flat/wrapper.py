@@ -166,6 +166,13 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
     def __getitem__(self, key: Any) -> Any:
         return self._sk_module[key]  # type: ignore[index]
 
+    # `named_modules` lists the module in place of this wrapper, and DataParallel looks it up there.
+    def __hash__(self) -> int:
+        return object.__hash__(self.__dict__.get("_sk_module", self))
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or other is self.__dict__.get("_sk_module", self)
+
     def __repr__(self) -> str:
         buffers = f"{len(self._sk_buckets)} buffers, leaf={self._sk_leaf!r}"
         return f"{type(self).__name__}({self._sk_module!r}, {buffers})"

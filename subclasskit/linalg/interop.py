@@ -9,7 +9,6 @@ from __future__ import annotations
 import importlib
 import math
 import sys
-import threading
 from types import ModuleType
 from typing import Any
 
@@ -17,6 +16,7 @@ import torch
 
 from .. import _compat
 from .._compat import distributed
+from .._core.process_state import ForkSafeLock
 from .ops import addmm, library, outer
 
 
@@ -77,13 +77,16 @@ _PENDING = {
     "torch.distributed.tensor": _register_sharding,
     "torch.utils.flop_counter": _register_flops,
 }
-_LOCK = threading.Lock()
+_LOCK = ForkSafeLock()
+
+
+def _register_pending() -> None:
+    for name in [name for name in _PENDING if name in sys.modules]:
+        _PENDING.pop(name)(importlib.import_module(name))
 
 
 def _register_with_imported_modules() -> None:
-    with _LOCK:
-        for name in [name for name in _PENDING if name in sys.modules]:
-            _PENDING.pop(name)(importlib.import_module(name))
+    _LOCK.run(_register_pending)
     _compat.update_flop_counters(addmm.overloadpacket, outer.overloadpacket)
 
 

@@ -1,6 +1,6 @@
 """Warning when the encoding discards most of a wrapper's first write.
 
-Comparing values waits for the device, so only the first update and the first copy are looked at.
+Comparing values waits for the device, so only the first write of each kind is looked at.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .fallback_tracking import untracked
 from .views import fully_dense
 
 Tensor = torch.Tensor
-_UPDATE, _COPY = "update", "copy"
+_UPDATE, _COPY, _ASSIGNMENT = "update", "copy", "assignment"
 # How steps and adapters are added. Initializers, weight decay and running averages use others.
 _PRODUCTS = ("addmm", "addr", "addbmm", "baddbmm")
 _UPDATES = frozenset(
@@ -85,7 +85,7 @@ class Check:
     def _judge_copy(self, got: Tensor, *, whole: bool) -> bool:
         wanted = self.wanted
         if whole:
-            self.looks[_COPY] = 0
+            self.looks[self.kind] = 0
         error, size = (got - wanted).norm(), wanted.norm()
         zeroed = 2 * ((got == 0) & (wanted != 0)).sum() >= wanted.count_nonzero()
         # Rounding to one bit is off by 0.6, and keeps something of every element.
@@ -130,7 +130,7 @@ def before_assignment(w: WrapperBase, value: Tensor) -> Check | None:
     core, dense = unwrap_transparent(w), unwrap_transparent(value)
     if not is_encoded(core) or is_encoded(dense):
         return None
-    check = _due(core, _COPY, dense, "assigning to `.data`")
+    check = _due(core, _ASSIGNMENT, dense, "assigning to `.data`")
     if check is not None:
         check.expect(dense)
         check.value = dense

@@ -131,11 +131,14 @@ def store_all(
     """`store` for each pair. What can fail comes first, and an interrupt waits for the rest."""
 
     def run() -> None:
-        steps = [step for w, new in updates for step in _steps_to_store(w, new, non_blocking)]
-        with Transaction() as transaction:
-            transaction.finish(steps)
+        _finish([step for w, new in updates for step in _steps_to_store(w, new, non_blocking)])
 
     Claim(reads=[new for _, new in updates], stores=[w for w, _ in updates]).run(run)
+
+
+def _finish(steps: Sequence[Step]) -> None:
+    with Transaction() as transaction:
+        transaction.finish(steps)
 
 
 def _steps_to_store(w: WrapperBase, new: WrapperBase, non_blocking: bool) -> Iterator[Step]:
@@ -297,5 +300,5 @@ def _assign(w: WrapperBase, value: Tensor) -> None:
 
 
 def replace_data(w: WrapperBase, new: WrapperBase) -> None:
-    """`set_data_from`, while no other thread decodes `w`."""
-    Claim(stores=(w,)).run(set_data_from, w, new)
+    """`set_data_from`, which neither another thread nor an interrupt finds half done."""
+    Claim(stores=(w,)).run(_finish, [(set_data_from, w, new)])

@@ -43,7 +43,7 @@ ROUNDING = {
     "nested": lambda t: Flipped(Rounded.encode(Flipped.encode(t).backwards)),
 }
 SPARSE = {
-    "blocks": lambda t: sk.BlockDiagonal.from_dense(t, 2),
+    "blocks": lambda t: sk.BlockDiagonal.from_dense(t, 8),
     "pruned": lambda t: Pruned(t, torch.rand_like(t) < 0.3),
 }
 OPTIMIZERS = {
@@ -90,8 +90,7 @@ def add_to_a_copy(p, delta):
 @each("encode", ROUNDING | SPARSE)
 def test_a_merged_adapter_that_is_discarded_warns(encode, merge):
     layer = layer_of(encode)
-    if merge is add_to_a_copy and encode is SPARSE["blocks"]:
-        layer = layer_of(lambda t: sk.BlockDiagonal.from_dense(t, 8))
+    layer.load_state_dict({"weight": sk.materialize(layer.weight.detach())})
     with pytest.warns(sk.SubclassWarning, match="merged adapter"):
         merge(layer.weight, torch.randn(32, 32) * 1e-4)
 

@@ -54,12 +54,21 @@ class Claim:
                 self.leave()
 
     def leave(self) -> None:
-        if self in _queue:
+        # `contextlib.suppress` would take as long as the rest of a claim.
+        try:  # noqa: SIM105
             _queue.remove(self)
+        except ValueError:
+            pass
 
     def wait(self) -> None:
         ahead = itertools.takewhile(lambda claim: claim is not self, _queue.copy())
-        earlier = [claim for claim in ahead if claim.lock.locked()]
+        earlier = []
+        for claim in ahead:
+            if claim.lock.locked():
+                earlier.append(claim)
+            else:
+                # An interrupt may have kept it from leaving.
+                claim.leave()
         behind_us = _held_up_by(self.thread, earlier)
         for claim in earlier:
             # To wait for a thread that is waiting for this one would be a deadlock.

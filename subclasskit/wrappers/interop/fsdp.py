@@ -13,6 +13,7 @@ from ..._compat import callers, distributed
 from ..._core import fields
 from ...errors import DispatchError
 from ..encoded.views import fully_dense
+from ..saved_versions import restoring_fields
 from ..wrapper import extend_wrapper
 from ..wrapper_base import (
     WrapperBase,
@@ -146,9 +147,9 @@ def post_all_gather(
     layers = transparent_layers(self)
     if _has_hooks_of_its_own(core):
         if out is not None:
-            return core.fsdp_post_all_gather(
-                outputs, metadata, param_dtype, out=unwrap_transparent(out)
-            )
+            target: Any = unwrap_transparent(out)
+            with restoring_fields(target):
+                return core.fsdp_post_all_gather(outputs, metadata, param_dtype, out=target)
         gathered, owned = core.fsdp_post_all_gather(outputs, metadata, param_dtype)
         return wrap_like(gathered, layers), owned
     if out is not None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +16,7 @@ from .._core.fields import equal
 from .._core.warn import warn_once
 from ..errors import ArgumentError, DispatchError
 from ..wrappers import autograd, is_wrapper, materialize, wrapper_state
+from ..wrappers.encoded.meta_inference import infer
 from ..wrappers.encoded.mutation import encoded_like, follows_casts, mark_borrowed
 from ..wrappers.wrapper_base import field_values, set_data_from, view_base
 
@@ -74,19 +74,11 @@ def _is_clone(tensor: Any, source: torch.Tensor) -> bool:
     return node is end
 
 
-class _Tied(weakref.WeakSet["Fields"]):
-    """It is weak so that a model needs no cycle collector to be freed."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # With its state, a deep copy would still refer to the original modules.
-        return _Tied, (list(self),)
-
-
 class Fields(nn.Module):
     """A parametrization that holds a wrapper's tensors under the names of its fields."""
 
     # The modules for the names of a tied wrapper, this one included. They hold the same tensors.
-    _sk_tied: Collection[Fields] = ()
+    _sk_tied: list[Fields] | None = None
     _sk_tensors: Collection[str] = ()
     # The fields that `__post_init__` only clones. Their originals are used, which a write reaches.
     _sk_cloned: Collection[str] = ()
@@ -119,9 +111,8 @@ class Fields(nn.Module):
                 self.register_buffer(key, value.detach() if first is self else getattr(first, key))
         if first is not self:
             self._sk_statics, self._sk_cloned = first._sk_statics, first._sk_cloned
-            self._sk_tied = _Tied([first, *first._sk_tied, self])
-            for other in self._sk_tied:
-                other._sk_tied = self._sk_tied
+            self._sk_tied = first._sk_tied = first._sk_tied or [first]
+            self._sk_tied.append(self)
             return
         with torch.no_grad():
             again = self()
@@ -139,7 +130,7 @@ class Fields(nn.Module):
                     "Convert the fields in a classmethod such as encode instead."
                 )
 
-        if rebuilt:
+        if rebuilt and not torch.is_inference_mode_enabled():
             self._sk_cloned = self._sk_find_cloned(name)
 
     def _sk_find_cloned(self, name: str) -> list[str]:
@@ -204,6 +195,12 @@ class Fields(nn.Module):
             # The fields of a lazy view are those of its base.
             new = encoded_like(view_base(new), materialize(new.detach()))
         values = wrapper_state(new).values
+        is_cast = not new._sk_spec.transparent and new.dtype != self().dtype
+        if is_cast and infer(new._sk_spec, values).dtype != new.dtype:
+            raise DispatchError(
+                f"An exposed {name} cannot become {new.dtype}, which its fields alone do not "
+                "give.\nCast the model before calling sk.wrap."
+            )
         for key in (*self._sk_statics, *self._sk_tensors):
             value, held = values[key], getattr(self, key) if key in self._sk_tensors else None
             if torch.is_tensor(value) == (held is None) or (
@@ -224,10 +221,12 @@ class Fields(nn.Module):
     @contextlib.contextmanager
     def _sk_keeping_ties(self) -> Iterator[None]:
         """Hands each tensor that the block replaces to the modules that held the same one."""
-        before = {key: getattr(self, key) for key in self._sk_tensors}
+        # A shallow copy, such as a replica of `DataParallel`, has the list but is not in it.
+        tied = self._sk_tied if self in (self._sk_tied or ()) else None
+        before = {key: getattr(self, key) for key in self._sk_tensors} if tied else {}
         yield
         for key, old in before.items():
-            for other in self._sk_tied:
+            for other in tied or ():
                 if isinstance(old, torch.Tensor) and getattr(other, key) is old:
                     table = _compat.tensor_table(other, key in _compat.tensor_table(other, True))
                     table[key] = getattr(self, key)

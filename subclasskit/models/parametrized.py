@@ -22,7 +22,8 @@ def register(slot: Slot, fields: Fields, undo: Transaction) -> None:
     undo.on_rollback(_restore, slot, cls, dict(_compat.tensor_table(module, True)), is_first)
     if not is_first:
         # torch adds a property to the module's class, which the module's deep copies share.
-        module.__class__ = type(cls)(cls.__name__, cls.__bases__, dict(vars(cls)))
+        metaclass: Any = type(cls)
+        module.__class__ = metaclass(cls.__name__, cls.__bases__, dict(vars(cls)))
     parametrize.register_parametrization(module, slot.key, fields, unsafe=True)
     fields._sk_registered = True
 
@@ -30,7 +31,7 @@ def register(slot: Slot, fields: Fields, undo: Transaction) -> None:
     own: Any = type(module)
     if isinstance(module, nn.RNNBase):
         _skip_cached_weights_in_copies(own)
-    if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
         _differentiate_after_renorm(own)
 
 
@@ -68,7 +69,12 @@ def _differentiate_after_renorm(cls: Any) -> None:
 
     @functools.wraps(inner)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        return (inner if self.max_norm is None else renorming)(self, *args, **kwargs)
+
+    # Compiled code would write to a copy of the fields.
+    @_compat.never_compiled(callees=True)
+    def renorming(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
             return inner(self, *args, **kwargs)
         saved: list[list[torch.Tensor]] = []
 

@@ -47,6 +47,8 @@ class _Mark:
 
 
 Marks = list["weakref.ref[_Mark]"]
+# The hook may outlast these, if removing it could disturb another.
+_WATCHED: weakref.WeakSet[_Mark] = weakref.WeakSet()
 
 
 def mark(entry: Entry, heirs: Iterable[nn.Parameter], caller: str) -> weakref.ref[_Mark]:
@@ -68,11 +70,12 @@ def watch(marks: Marks) -> None:
     """Looks at optimizer steps for as long as something else holds a replaced parameter."""
     for reference in marks:
         if (alive := reference()) is not None:
+            _WATCHED.add(alive)
             _STEP_HOOK.keep_while_alive(alive)
 
 
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not _WATCHED:
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     marked = [(p, vars(p).pop(_KEY)) for p in params if _KEY in vars(p)]

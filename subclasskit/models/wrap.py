@@ -76,6 +76,7 @@ def _replacement(entry: Entry, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn
             f"sk.wrap: `fn` returned {value.dtype} for {name}, which requires grad.\n"
             "Return a wrapper whose materialize gives floats, or freeze the parameter first."
         )
+    new: Any
     if _unregistered_class(value):
         new = strip(value).requires_grad_(old.requires_grad)
         del vars(new)[STRIPPED]

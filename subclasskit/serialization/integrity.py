@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
+from ..wrappers import is_wrapper, wrapper_state
+from ..wrappers.encoded.meta_inference import infer
 from .files import expect
+from .json_codec import DTYPES
 
 CHECKSUM_KEY = "subclasskit.checksum"
 _PREFIX = "header-crc32:"
@@ -21,13 +24,15 @@ Placement = tuple[str, str, list[int], int]
 
 _HEADER_KEYS = {"format", "version", "entries", "exposed", "non_persistent", "extra_state"}
 _HEADER_KEYS |= {"views", "strides", "blocks", "on_cpu"}
-_ENTRY_TYPES = {"tensor": str, "wrapper": dict, "tied": list, "annotations": dict}
+_ENTRY_TYPES: dict[str, type] = {"tensor": str, "wrapper": dict, "tied": list, "annotations": dict}
 _ENTRY_TYPES |= {"buffer": bool, "requires_grad": bool}
 _EXPOSED_TYPES = {"wrapper": dict, "parameters": list, "tied": list}
 _VIEW_TYPES = {"of": str, "offset": int, "dtype": str, "shape": list, "strides": list}
 _WRAPPER_TYPES = {"class": str, "fields": dict, "form": dict}
-_FORM_TYPES = {"dtype": dict, "shape": list, "stride": list}
-_LAZY_FORM_TYPES = _FORM_TYPES | {f"base_{key}": kind for key, kind in _FORM_TYPES.items()}
+_FORM_TYPES: dict[str, type] = {"dtype": dict, "shape": list, "stride": list}
+_LAZY_FORM_TYPES: dict[str, type] = _FORM_TYPES | {
+    f"base_{key}": kind for key, kind in _FORM_TYPES.items()
+}
 _LAZY_FORM_TYPES |= {"offset": int, "conj": bool, "neg": bool}
 
 
@@ -63,10 +68,10 @@ def check_structure(header: dict[str, Any], stored: Mapping[str, torch.Tensor]) 
     for name, view in views.items():
         _check_object(view, _VIEW_TYPES, name)
         _check_sizes(view["shape"], view["strides"], name)
-        _check_list([view["offset"]], int, f"the offset of {name}")
+        if view["offset"] < 0 or view["offset"] % DTYPES[view["dtype"]].itemsize:
+            raise ValueError(f"{name} cannot have the offset {view['offset']}")
     for name, strides in expect(header["strides"], dict, '"strides"').items():
-        like = torch.empty_strided(stored[name].shape, strides, device="meta")
-        if list(torch.empty_like(like).stride()) != strides:
+        if not _is_dense(stored[name].shape, strides):
             raise ValueError(f"{name} cannot have the strides {strides}")
 
     blocks, bases = set(header["blocks"]), {view["of"] for view in views.values()}
@@ -78,6 +83,29 @@ def check_structure(header: dict[str, Any], stored: Mapping[str, torch.Tensor]) 
         raise ValueError(f"the tensor {min(odd)!r} is either not stored or not used")
     if len(set(used)) < len(used):
         raise ValueError("a tensor is used twice")
+
+
+def check_forms(tensor: Any, name: str, is_field: bool = False) -> None:
+    """Raises if a wrapper shows sizes or strides that its fields cannot have given it."""
+    if not is_wrapper(tensor):
+        return
+    _, values, form = wrapper_state(tensor)
+    for key, value in values.items():
+        check_forms(value, f"{name}.{key}", is_field or bool(form))
+    if not form:
+        return
+    shape, stride = (form.get(f"base_{key}", form[key]) for key in ("shape", "stride"))
+    is_dense = _is_dense(shape, stride)
+    # The outermost shape is compared with the model's, which spares running `materialize`.
+    if is_field or not is_dense:
+        given = infer(tensor._sk_spec, values)
+        if list(given.shape) != shape or not (is_dense or list(given.stride) == stride):
+            raise ValueError(f"the fields of {name} do not give shape {shape} and strides {stride}")
+
+
+def _is_dense(shape: Any, strides: list[int]) -> bool:
+    like = torch.empty_strided(shape, strides, device="meta")
+    return not like.numel() or list(torch.empty_like(like).stride()) == strides
 
 
 def _tensor_keys(node: Any, records: int = 0) -> Iterator[str]:

@@ -22,7 +22,7 @@ from ..parameters import annotations_of, apply_annotations
 from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_class
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
-from . import files, links
+from . import files, integrity, links
 from .devices import fetcher
 from .exposed import restore_exposed
 from .key_matching import LoadItem, check_shape, format_names, match_keys
@@ -89,7 +89,8 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
                 stacklevel=4,
             )
 
-        replaces = any(
+        hooks = [(m, hook) for _, m in reversed(modules) for hook in _compat.load_post_hooks(m)]
+        replaces = hooks and any(
             item.built is not None or any(slot.get() is not item.old for slot in item.slots)
             for item in items
         )
@@ -103,13 +104,12 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
         annotated = [item for item in items if item.annotations]
         _annotate(annotated, slots, undo)
 
-        hooks = [(m, hook) for _, m in reversed(modules) for hook in _compat.load_post_hooks(m)]
         writes: list[Step] = [(_copy, item, file) for item in items if item.targets]
         writes += [(module.set_extra_state, state) for module, state in extra_state]
         writes += [(hook, module, _compat.no_incompatible_keys()) for module, hook in hooks]
         last: list[Step] = [(preserve, model)] if annotated else []
         # Copying cannot fail, so the old values are kept only if code follows that may.
-        if extra_state or any(replaces or _runs_foreign_hook(module) for module, _ in hooks):
+        if extra_state or replaces or any(_runs_foreign_hook(module) for module, _ in hooks):
             for target in (t for item in items for t in (item.targets or {}).values()):
                 undo.on_rollback(target.copy_, target.detach().to("cpu", copy=True))
             for module, _ in extra_state:
@@ -151,6 +151,8 @@ def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None
             _build(item, Reader(lambda key: file.peek(key).detach()))
     for item in replaced:
         item.built = _build(item, _reader(file, item, device))
+        if not file.has_checksum:
+            integrity.check_forms(item.built, item.name)
 
 
 def _reader(file: TensorFile, item: LoadItem, device: torch.device) -> Reader:

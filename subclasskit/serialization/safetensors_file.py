@@ -254,6 +254,7 @@ class TensorFile:
                 f"{path} is truncated or is not a safetensors file ({error}).\n"
                 "Copy it again, or use torch.load if torch.save wrote it."
             ) from error
+        self.has_checksum = checksum is not None
         self.is_slow_to_read = status.st_size > _LARGE * len(self._mapped)
         with files.parsing(path):
             if checksum is None:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import subclasskit as sk
+from tests.samples import Int8, LowRank
 from tests.serialization.stored import Net, edited, holding, refused, state
 from tests.serialization.test_checkpoints import dressed, exposed
 
@@ -71,6 +72,16 @@ def test_a_misspelt_key_in_a_file_with_no_checksum(tmp_path, key):
         entry = header["entries"]["embed.weight"]
         entry[key.upper()] = entry.pop(key)
     with refused(model := Net(), f"unknown key '{key.upper()}'"):
+        sk.load(model, tmp_path / "model")
+
+
+@pytest.mark.parametrize(("key", "value"), [("shape", [5, 2]), ("stride", [2, 3])])
+def test_a_form_that_the_fields_do_not_give_in_a_file_with_no_checksum(tmp_path, key, value):
+    nested = LowRank(Int8.encode(torch.randn(4, 2)), torch.randn(2, 4))
+    sk.save(holding(w=nested), tmp_path / "model")
+    with edited(tmp_path / "model") as header:
+        header["entries"]["w"]["wrapper"]["fields"]["left"]["wrapper"]["form"][key] = value
+    with refused(model := holding(w=torch.ones(4, 4)), r"fields of w\.left do not give"):
         sk.load(model, tmp_path / "model")
 
 

@@ -32,15 +32,12 @@ def move_storage_to_meta(t: torch.Tensor, nbytes: int) -> None:
     torch._C.TensorBase.untyped_storage(t).resize_(nbytes)
 
 
-def alias_like(t: torch.Tensor, like: torch.Tensor) -> Any:
-    """A tensor with the storage, device and dtype of `t`, and the class and strides of `like`."""
+def strided_alias(t: torch.Tensor, cls: type, shape: Any, stride: Any, offset: int) -> Any:
+    """An instance of `cls` with the storage, device and dtype of `t`, and no Python state."""
     with DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        alias = make_subclass(type(like), t)
+        alias = make_subclass(cls, t)
         with AutoDispatchBelowADInplaceOrView():
-            alias.as_strided_(like.shape, like.stride(), like.storage_offset())
-        set_conj(alias, like.is_conj())
-        set_neg(alias, like.is_neg())
-    return alias
+            return alias.as_strided_(shape, stride, offset)
 
 
 def set_storage(t: torch.Tensor, storage: torch.UntypedStorage) -> None:

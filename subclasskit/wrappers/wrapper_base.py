@@ -52,6 +52,11 @@ class WrapperBase(Tensor, WrapperTensor):
     # about to become, so that the model's parameters follow, and may refuse.
     _sk_on_assign: Callable[[WrapperBase], None] | None = None
 
+    def untyped_storage(self) -> torch.UntypedStorage:
+        # A view with another dtype cannot be given the meta storage of its base, so it names it.
+        named = unwrap_transparent(self).__dict__.get("_sk_storage")
+        return Tensor.untyped_storage(self) if named is None else named
+
     def _sk_inner_tensors(self) -> dict[str, Tensor]:
         return tensor_fields(self)
 
@@ -69,6 +74,7 @@ BOOKKEEPING = (
     "_sk_fields_with_history",
     "_sk_on_assign",
     "_sk_saved_versions",
+    "_sk_storage",
     "_sk_swap",
 )
 
@@ -247,29 +253,54 @@ def view_base(w: WrapperBase) -> WrapperBase:
     return w if w._sk_base is None else make_wrapper(w._sk_spec, w._sk_base, field_values(w))
 
 
-def as_view_of(view: WrapperBase, base: Tensor) -> WrapperBase:
-    """Makes a new wrapper pass for a view of `base`."""
-    if view._sk_spec.transparent and type(inner_of(view)) is Tensor:
-        return view
-    # The compiler finds the inputs that alias each other by their storage.
-    if base.is_cpu and base.untyped_storage().device != _CPU:
-        # Setting the storage would set the device to meta too.
-        if view.dtype != base.dtype:
-            return _in_mode_of(view, base)
-        alias = _compat.alias_like(base, view)
-        alias.__dict__.update(view.__dict__)
-        return alias
-    view = _in_mode_of(view, base)
-    _compat.functionalize_unsafe_set(view, base)
+def make_view(w: WrapperBase, meta: TensorMeta, base: TensorMeta | None) -> WrapperBase:
+    """A view of an encoded wrapper: its fields under this metadata, and lazy if `base` is given."""
+    if meta.dtype != w.dtype or "_sk_storage" in w.__dict__ or not _has_meta_storage(w):
+        return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w), base), w)
+    view = _alias(w, w._sk_spec.cls, meta)
+    view.__dict__.update(field_values(w))
+    if base is not None:
+        view.__dict__["_sk_base"] = base
     return view
 
 
-def _in_mode_of(view: WrapperBase, base: Tensor) -> WrapperBase:
+def as_view_of(view: WrapperBase, base: Tensor) -> WrapperBase:
+    """Makes a new wrapper pass for a view of `base`.
+
+    The compiler finds the inputs that alias each other by their storage.
+    """
+    if view._sk_spec.transparent and type(inner_of(view)) is Tensor:
+        return view
+    on_meta = _has_meta_storage(base)
+    if on_meta and view.dtype == base.dtype and "_sk_storage" not in vars(unwrap_transparent(base)):
+        storage, needed = base.untyped_storage(), view.untyped_storage().nbytes()
+        # What a rule returns for a view may be larger than its base.
+        if storage.nbytes() < needed:
+            storage.resize_(needed)
+        alias = _alias(base, type(view), meta_of(view))
+        alias.__dict__.update(view.__dict__)
+        return alias
     # Autograd gives a view its base's version counter, which an inference tensor cannot take.
     if view.is_inference() != base.is_inference():
         with _compat.InferenceMode(base.is_inference()):
-            return with_fields(view, {})
+            view = with_fields(view, {})
+    if on_meta:
+        # Setting the storage would set the device to meta too.
+        view.__dict__["_sk_storage"] = base.untyped_storage()
+    else:
+        _compat.functionalize_unsafe_set(view, base)
     return view
+
+
+def _has_meta_storage(t: Tensor) -> bool:
+    return isinstance(t, WrapperBase) and t.is_cpu and t.untyped_storage().device != _CPU
+
+
+def _alias(t: Tensor, cls: type, meta: TensorMeta) -> WrapperBase:
+    alias = _compat.strided_alias(t, cls, meta.shape, meta.stride, meta.offset)
+    _compat.set_conj(alias, meta.conj)
+    _compat.set_neg(alias, meta.neg)
+    return alias
 
 
 def set_data_from(w: WrapperBase, other: WrapperBase) -> None:
@@ -282,6 +313,9 @@ def set_data_from(w: WrapperBase, other: WrapperBase) -> None:
     state.update(field_values(other))
     state.pop("_sk_fields_with_history", None)
     state.pop("_sk_base", None)
+    state.pop("_sk_storage", None)
+    if "_sk_storage" in other.__dict__:
+        state["_sk_storage"] = other.__dict__["_sk_storage"]
     state.pop("_sk_saved_versions", None)
     if other._sk_base is not None:
         state["_sk_base"] = other._sk_base

@@ -86,7 +86,8 @@ def test_assigning_data_replaces_the_payload(make):
 
 def test_a_plain_tensor_can_take_the_memory_of_a_transparent_wrapper():
     plain = torch.zeros(3)
-    plain.data = Tagged(torch.ones(3))
+    with pytest.warns(sk.SubclassWarning):
+        plain.data = Tagged(torch.ones(3))
     assert plain.tolist() == [1, 1, 1]
 
 

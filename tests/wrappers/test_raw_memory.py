@@ -64,10 +64,12 @@ def linear(weight):
 @each_kind
 @pytest.mark.parametrize("context", [torch.enable_grad, torch.inference_mode])
 def test_a_plain_tensor_refuses_data_that_has_no_memory(make, context):
+    w = make(DENSE)
+
     def body():
         p = nn.Parameter(torch.ones(4, 4))
         with context(), pytest.raises(RuntimeError, match="incompatible tensor type"):
-            p.data = make(DENSE)
+            p.data = w
         assert p.sum() == 16
 
     in_a_child(body)
@@ -128,10 +130,12 @@ READERS = {
 
 @each_kind
 def test_readers_of_raw_memory_raise(make):
+    w = make(DENSE)
+
     def body():
         for read in READERS.values():
             with pytest.raises(RuntimeError):
-                read(make(DENSE))
+                read(w)
 
     in_a_child(body)
 
@@ -146,7 +150,7 @@ def test_a_list_of_elements_makes_a_tensor(make, dtype):
 
 def test_views_stay_on_the_device_and_share_a_storage():
     w = Reversed.encode(DENSE)
-    for view in (w.t(), w[1:, 2], w.detach(), Noted(w)[1]):
+    for view in (w.t(), w[1:, 2], w.detach(), Noted(w)[1], w.view(torch.int32)[1]):
         assert view.is_cpu and view.untyped_storage() is w.untyped_storage()
     assert w._version == 0
 
@@ -159,3 +163,21 @@ def test_a_parameter_built_around_an_annotated_one_warns():
     w = Noted(Noted(Owned(DENSE.clone())))
     with pytest.warns(sk.SubclassWarning, match="around a Owned"):
         nn.Parameter(w)
+
+
+@sk.tensor
+class Repeated:
+    rows: torch.Tensor
+
+    def materialize(self):
+        return self.rows + 1
+
+
+@Repeated.implements(torch.ops.aten.expand.default)
+def _(w, size):
+    return Repeated(w.rows.expand(size))
+
+
+def test_a_rule_may_return_a_view_that_is_larger_than_its_base():
+    view = Repeated(DENSE[:1]).expand(5, 4)
+    assert_close(sk.materialize(view[4]), DENSE[0] + 1)

@@ -29,6 +29,7 @@ from ..wrapper_base import (
     with_fields,
     with_meta,
 )
+from .locking import Claim
 from .meta_inference import device_of, meta_tensor
 from .mutation import assign, follows_casts, mismatched_field, store
 from .views import lazy_view, meta_view, view_from_meta
@@ -94,7 +95,7 @@ def _to_copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     def copy(field: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
         return field.to(device, dtype, kwargs.get("non_blocking", False), copy=True)
 
-    return _copied(args[0], kwargs, copy)
+    return Claim((args[0],)).run(_copied, args[0], kwargs, copy)
 
 
 def _empty_like(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:

@@ -17,12 +17,10 @@ from ...errors import DispatchError
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
-    as_view_of,
-    field_values,
     inner_of,
     is_empty,
     is_encoded,
-    make_wrapper,
+    make_view,
     meta_of,
     view_base,
 )
@@ -118,7 +116,7 @@ def view_with(w: WrapperBase, meta: TensorMeta) -> WrapperBase:
     """The view of `w`'s base with this metadata. It is lazy unless it is all of the base."""
     base = w._sk_base or meta_of(w)
     lazy_base = None if _is_all_of(meta, base) else base
-    return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w), lazy_base), w)
+    return make_view(w, meta, lazy_base)
 
 
 def _is_all_of(meta: TensorMeta, base: TensorMeta) -> bool:
@@ -147,7 +145,7 @@ def lazy_view(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """Runs a view operator without decoding anything."""
     w, op = args[0], schema.op
     if op is _DETACH or op is _ALIAS:
-        return as_view_of(make_wrapper(w._sk_spec, meta_of(w), field_values(w), w._sk_base), w)
+        return make_view(w, meta_of(w), w._sk_base)
     if op is _T and w.dim() == 2:
         return view_with(w, transposed(meta_of(w)))
     views = schema.call(meta_view(w), *args[1:], **kwargs)

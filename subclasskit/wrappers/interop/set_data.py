@@ -26,6 +26,7 @@ def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool | None:
             ("data of a plain tensor", spec.name),
             f"A tensor whose `.data` is set to a {spec.name} gets its values, and does not become "
             f"a {spec.name}.\nUse sk.wrap or a new parameter, or assign sk.materialize of it.",
+            stacklevel=3,
         )
     return None
 

@@ -73,7 +73,8 @@ class Check:
         if self._judge_copy(got, whole=True) or self.old.shape != self.value.shape:
             return
         before, wanted = _sample(self.old), self.wanted
-        small = (wanted - before).norm() < 0.05 * wanted.norm()
+        # A few elements may all lie near what is stored by chance.
+        small = len(wanted) >= 64 and (wanted - before).norm() < 0.05 * wanted.norm()
         if small and _is_real_update(before, wanted) and _loses_update(before, wanted, got, 0.8):
             # The checkpoint that the wrapper was made from also differs by what is rounded away.
             # Twice that difference gets through, while twice a lost update is still lost.

@@ -83,7 +83,8 @@ class Bucket:
         self.stepped = self.resized = self.in_step = self._just_stepped = False
         self._model = WeakModel(model, names, self._release)
         self.versions = Versions()
-        self._stand_in: nn.Module | None = None
+        # A copy's model may have no other holder, as when an optimizer is pickled alone.
+        self.held_model = model if link else None
         self._gradient = self._no_gradient = Gradient(None, [None] * len(self.members))
         if link:
             self.flatten()
@@ -101,7 +102,7 @@ class Bucket:
     @property
     def model(self) -> nn.Module:
         if (model := self._model.root()) is None:
-            model = self._stand_in = model_of(self.members, self.names)
+            model = self.held_model = model_of(self.members, self.names)
         return model
 
     def _release(self) -> None:

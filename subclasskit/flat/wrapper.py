@@ -217,6 +217,8 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         # Module.__setstate__ would give the wrapper tables of its own.
         self.__dict__.update(state)
         self.__dict__.pop("_sk_pending", None)
+        for bucket in self._sk_buckets:
+            bucket.held_model = None
 
 
 @without_modes

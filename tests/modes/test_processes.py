@@ -74,7 +74,7 @@ class Negated:
         return 2
 
     def __getitem__(self, index):
-        return torch.full((1,), index + 1.0).neg()
+        return torch.full((1,), index + 1.0, device="cpu").neg()
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
@@ -82,7 +82,7 @@ class Negated:
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_loader_that_is_started_in_a_block_runs_under_its_modes(workers):
     with tracking(), Doubling(ops=aten.neg):
-        (batch,) = DataLoader(Negated(), batch_size=2, num_workers=workers)
+        (batch,) = DataLoader(Negated(), batch_size=2, num_workers=workers, timeout=20 * workers)
     assert batch.tolist() == [[-2], [-4]]
 
 

@@ -132,3 +132,15 @@ def test_each_piece_of_a_buffer_gets_its_own_wrappers_back():
     assert weight.grad.tolist() == [[1] * 3] * 2
     for piece, t in zip(_unflatten_dense_tensors(flat * 2, tensors), tensors, strict=True):
         assert torch.equal(sk.materialize(piece), sk.materialize(t) * 2)
+
+
+@needs_two_devices
+@pytest.mark.usefixtures("_broadcasting")
+@pytest.mark.parametrize("leaf", ["members", "flat"])
+def test_a_flattened_submodule_is_replicated(leaf):
+    model, plain = nn.Sequential(sk.FlattenParamsWrapper(net(), leaf=leaf)), net()
+    x = torch.randn(3, 4)
+    replicate(model, [0, 1])[1](x.to(OTHER_DEVICE)).sum().backward()
+    plain(x.to(DEVICE)).sum().backward()
+    for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
+        assert_close(ours.grad.cpu(), theirs.grad.cpu())

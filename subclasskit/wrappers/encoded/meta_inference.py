@@ -18,6 +18,7 @@ from ..wrapper_base import (
     WrapperBase,
     can_wrap,
     field_values,
+    is_traced,
     make_wrapper,
     meta_of,
     tensor_fields,
@@ -103,7 +104,11 @@ def decode(w: WrapperBase) -> Tensor:
         )
     # Autocast would make the dtype of the value depend on where it is asked for.
     with _compat.DisableAutocast():
-        dense = materialize(w)
+        if is_traced(w):
+            with _compat.traced_decoding():
+                dense = materialize(w)
+        else:
+            dense = materialize(w)
     if not isinstance(dense, Tensor) or not can_wrap(dense):
         kind = f"{dense.layout} tensor" if isinstance(dense, Tensor) else type(dense).__name__
         raise DefinitionError(

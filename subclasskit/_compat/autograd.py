@@ -61,6 +61,12 @@ def is_building_node(args: Sequence[Any]) -> bool:
     return not _is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+def in_autocast_block() -> bool:
+    """True also inside dispatch, where autocast reads as turned off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting() > 0
+
+
 def enable_view_tracking() -> Any:
     """Inside dispatch, lets a view share the version counter of its base again."""
     return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False)

@@ -36,14 +36,6 @@ def never_compiled(*, callees: bool) -> Callable[[_F], _F]:
     return mark
 
 
-@never_compiled(callees=False)
-def pause_compiler() -> Any:
-    """Turns the compiler off in this thread, and returns what `set_eval_frame` restores."""
-    if torch.compiler.is_dynamo_compiling():
-        torch._dynamo.graph_break(msg="A subclasskit mode cannot be entered inside a graph.")
-    return set_eval_frame(None)
-
-
 def guard_against_modes(wanted: bool) -> None:
     """Whether code that was compiled with no mode fails its guards under one."""
     foreign = torch.utils._python_dispatch.is_in_any_mode_without_ignore_compile_internals()

@@ -63,3 +63,29 @@ def depends_on_tangents(t: torch.Tensor) -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """Has `callback` called when the running backward pass ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _export_mode() -> Any:
+    return torch._ops._get_dispatch_mode_pre_dispatch(torch._C._TorchDispatchModeKey.PROXY)
+
+
+def is_tracked_by_export(t: torch.Tensor) -> bool:
+    """Whether export follows this very tensor. True if it is not tracing."""
+    mode = _export_mode()
+    with torch._C.DisableTorchFunction():
+        return mode is None or t in mode.tracer.tensor_tracker
+
+
+def export_function_mode() -> Any:
+    """The function mode through which export finds its tracer to record a construction."""
+    from torch.fx.experimental.proxy_tensor import PreDispatchTorchFunctionMode
+
+    return PreDispatchTorchFunctionMode(_export_mode().tracer)
+
+
+def in_non_strict_export() -> bool:
+    """Whether the default `torch.export` is at work. It sets its own flag only as it traces."""
+    if not torch._C._len_torch_function_stack():
+        return False
+    modes = torch.overrides._get_current_function_mode_stack()
+    return any(type(mode).__name__ == "_NonStrictTorchFunctionHandler" for mode in modes)

@@ -7,16 +7,20 @@ operand, so the object that a rule assigns to is seldom the one that the user ho
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
+
+import torch
 
 from .. import _compat
 from .._core.pytree import tensors_in
 from ..errors import DispatchError
-from .wrapper_base import WrapperBase, is_wrapper, tensor_fields
+from .saved_versions import unread_fields
+from .wrapper_base import WrapperBase, is_wrapper, tensor_fields, with_fields
 
 W = TypeVar("W", bound=WrapperBase)
 _HOOK = "_sk_on_assign"
+_MOST_SOURCES = 8
 
 
 class _Running(threading.local):
@@ -36,12 +40,14 @@ class _WriteBack:
 
     def __init__(self, sources: list[dict[str, Any]], unshared: frozenset[str]) -> None:
         self.sources, self.unshared = sources, unshared
+        # Whether autocast has copied the fields on the way from the last source.
+        self.cast = False
 
     def __call__(self, new: WrapperBase) -> None:
         alias = _operand_with(self)
         if alias is None or alias.__dict__.get(_compat.PARAMETER_FLAG):
             # Outside a rule an alias has fields of its own, and from now on they differ.
-            self.sources, self.unshared = [], frozenset()
+            self.sources, self.unshared, self.cast = [], frozenset(), False
             return
         spec = new._sk_spec
         changes = {n: vars(new)[n] for n in spec.names if vars(new)[n] is not vars(alias)[n]}
@@ -53,16 +59,48 @@ class _WriteBack:
             )
         for state in self.sources:
             if (hook := state.get(_HOOK)) is not None and not isinstance(hook, _WriteBack):
-                hook(new)
+                hook(with_fields(new, _like(state, {**state, **changes}, spec.names)))
         for state in self.sources:
-            state.update(changes)
+            values = _like(state, changes, list(changes)) if self.cast else changes
+            state.update(values)
             if history := state.get("_sk_fields_with_history"):
                 state["_sk_fields_with_history"] = {
-                    name: changes.get(name, t) for name, t in history.items()
+                    name: values.get(name, t) for name, t in history.items()
                 }
             if (saved := state.get("_sk_saved_versions")) is not None:
                 for name in changes.keys() & spec.tensor_names:
                     saved.assigned(name)
+
+
+def _like(state: dict[str, Any], values: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    """These values, with each floating one in the precision of the field that it replaces."""
+
+    def one(old: Any, new: Any) -> Any:
+        floating = all(torch.is_tensor(t) and t.is_floating_point() for t in (old, new))
+        return new.to(old.dtype) if floating else new
+
+    return {name: one(state[name], values[name]) for name in names}
+
+
+def writing_through_casts(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """The rule `fn`, whose writes to statistics in autocast's copies also reach the originals."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        watched = []
+        for w in (w for t in tensors_in(running.call) for w in _wrappers_in(t)):
+            hook = w._sk_on_assign
+            if isinstance(hook, _WriteBack) and hook.cast:
+                for name in unread_fields(w):
+                    field = vars(w)[name]
+                    watched.append((hook.sources[-1][name], field, field.clone()))
+        out = fn(*args, **kwargs)
+        with torch.no_grad():
+            for original, field, before in watched:
+                if original is not None and original.shape == field.shape:
+                    original.copy_(torch.where(field != before, field.to(original), original))
+        return out
+
+    return run
 
 
 def _operand_with(hook: _WriteBack) -> WrapperBase | None:
@@ -77,22 +115,26 @@ def _wrappers_in(t: object) -> Iterator[WrapperBase]:
             yield from _wrappers_in(field)
 
 
-def mark_alias(alias: W, source: WrapperBase, *, temporary: bool = False) -> W:
-    """Says that `alias` stands for `source`. A `temporary` one is made for one call of a rule."""
+def mark_alias(alias: W, source: WrapperBase, *, temporary: bool = False, cast: bool = False) -> W:
+    """Says that `alias` stands for `source`.
+
+    A `temporary` one is made for one call of a rule, and a `cast` one is autocast's copy.
+    """
     spec, state = source._sk_spec, source.__dict__
     if alias is source or not spec.has_rules or alias._sk_spec is not spec:
         return alias
     sources: list[dict[str, Any]] = [state]
     # The inner tensor gives a transparent wrapper its memory, which only that wrapper can change.
     unshared = frozenset([spec.inner] if spec.transparent else ())
-    if not temporary:
+    if not (temporary or cast):
         unshared |= {name for name in spec.names if vars(alias)[name] is not state[name]}
     earlier = state.get(_HOOK)
     if isinstance(earlier, _WriteBack) and not state.get(_compat.PARAMETER_FLAG):
-        # Without the sources in between, a loop that takes view after view builds no chain.
-        sources = sources + earlier.sources if temporary else earlier.sources or sources
-        unshared |= earlier.unshared
-    alias.__dict__[_HOOK] = _WriteBack(sources, unshared)
+        # A loop that takes view after view is to build no endless chain.
+        sources += earlier.sources[-_MOST_SOURCES:]
+        unshared, cast = unshared | earlier.unshared, cast or earlier.cast
+    hook = alias.__dict__[_HOOK] = _WriteBack(sources, unshared)
+    hook.cast = cast and bool(sources)
     return alias
 
 

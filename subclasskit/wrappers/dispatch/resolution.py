@@ -18,10 +18,11 @@ from ..._core.rules import name_of
 from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
 from ..encoded import fallback, structural_ops
+from ..encoded.locking import Claim
 from ..saved_versions import track_fields
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec, clear_routes
 from ..transparent import order_of, unwrap_and_run
-from ..wrapper_base import WrapperBase, inner_of, is_traced, is_wrapper, tensor_fields
+from ..wrapper_base import WrapperBase, inner_of, is_encoded, is_traced, is_wrapper, tensor_fields
 from . import steps
 from .overload_matching import is_composite, may_have_rule
 from .rule_call import dispatch_hook, linear_rule, operator_rule
@@ -105,6 +106,7 @@ STEPS: tuple[Step, ...] = (
     Step("split foreach",  GENERAL, lambda c, op: op.is_foreach,         steps.split_foreach),
     Step("rule",           GENERAL, _may_find_rule,                      operator_rule, True),
     Step("linear rule",    GENERAL, _may_be_linear,                      linear_rule, True),
+    Step("autocast copy",  GENERAL, steps.is_cast_for_rules,             steps.autocast_copy),
     Step("structural",     GENERAL, lambda c, op: not c.transparent,     structural_ops.run),
     Step("decomposition",  GENERAL, lambda c, op: op.decompose,          steps.decompose),
     Step("dispatch hook",  GENERAL, _has_hook,                           dispatch_hook, True),
@@ -192,12 +194,9 @@ def torch_dispatch(
                 (spec, route.general) if alone else _choose_class(spec, schema, args, kwargs)
             )
             if schema.written and not schema.changes_metadata:
-                _increment_field_versions(schema.targets(args, kwargs))
-            # Rules and `materialize` may conjugate, which does nothing while these keys are off.
-            with _compat.enable_conj_neg_keys():
-                for run in runs:
-                    if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
-                        break
+                out = _write(runs, spec, schema, args, kwargs)
+            else:
+                out = _first_result(runs, spec, schema, args, kwargs)
     except TypeError as error:
         record(op, error)
         raise
@@ -206,6 +205,28 @@ def torch_dispatch(
         torch.autograd.graph.increment_version(schema.targets(args, kwargs))
     track_fields(args, check=not schema.written)
     return out
+
+
+def _first_result(
+    runs: tuple[Run, ...], spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs
+) -> Any:
+    # Rules and `materialize` may conjugate, which does nothing while these keys are off.
+    with _compat.enable_conj_neg_keys():
+        for run in runs:
+            if (out := run(spec, schema, args, kwargs)) is not NotImplemented:
+                return out
+    return NotImplemented
+
+
+def _write(
+    runs: tuple[Run, ...], spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs
+) -> Any:
+    targets = schema.targets(args, kwargs)
+    _increment_field_versions(targets)
+    # The fallback takes turns with other threads by itself, but a rule does not.
+    if ruled := [t for t in targets if is_encoded(t) and t._sk_spec.has_rule(schema.op)]:
+        return Claim(writes=ruled).run(_first_result, runs, spec, schema, args, kwargs)
+    return _first_result(runs, spec, schema, args, kwargs)
 
 
 def _choose_class(

@@ -14,7 +14,7 @@ from ..._core.pytree import leaf_tensors, map_tensors, tensors_in
 from ..._core.rules import Rule, arguments_for, name_of
 from ...errors import DispatchError
 from .. import autograd
-from ..aliases import mark_alias, running
+from ..aliases import mark_alias, running, writing_through_casts
 from ..encoded.fallback_tracking import report_fallback
 from ..encoded.meta_inference import infer, meta_tensor
 from ..encoded.structural_ops import UNDECLARED_VIEWS
@@ -43,12 +43,18 @@ Tensor = torch.Tensor
 
 
 def try_rules(
-    key: Any, schema: OpSchema | None, args: Args, kwargs: Kwargs, above: FunctionCall | None = None
+    key: Any,
+    schema: OpSchema | None,
+    args: Args,
+    kwargs: Kwargs,
+    above: FunctionCall | None = None,
+    dispatched: Args = (),
 ) -> Any:
     """The result of the most specific rule for `key` that accepts the call, or NotImplemented.
 
     `schema` is None if `key` is a Python function. `above` is the call as `__torch_function__`
     received it, and None below autograd, where there is no gradient to provide.
+    `dispatched` holds the arguments of the operator that the call was recovered from, if any.
     """
     operands = tensors_in(args, kwargs)
     present = _classes_of(operands)
@@ -72,7 +78,7 @@ def try_rules(
             out = _call_recorded(rule, schema, call, above)
         if out is NotImplemented:
             continue
-        if rule.differentiable and above is None and _is_missed(operands):
+        if rule.differentiable and above is None and _is_missed(tensors_in(dispatched) or operands):
             warn_not_followed(
                 rule,
                 f"{name_of(key)} was reached below autograd, as a part of another call",
@@ -123,23 +129,34 @@ def _classes_of(tensors: Iterable[Tensor]) -> tuple[type, ...]:
 
 
 def call_rule(rule: Rule, schema: OpSchema | None, args: Args, kwargs: Kwargs) -> Any:
-    outer, running.call = running.call, (args, kwargs)
     try:
-        if schema is not None and schema.written:
-            out = _run_write(schema, args, kwargs, functools.partial(rule.fn, *args, **kwargs))
-        else:
-            out = rule.fn(*args, **kwargs)
+        out = _run_rule(rule.fn, args, kwargs, schema, args, kwargs)
     except RecursionError as error:
         if not hasattr(error, "__notes__"):
             error.add_note(f"Does {rule} call its own operator? To decline, return NotImplemented.")
         raise
-    finally:
-        running.call = outer
     if out is None and schema is not None and None in schema.returned:
         raise DispatchError(
             f"{schema.op} got None from {rule}.\nReturn the result, or NotImplemented to decline."
         )
     return out if type(out) is Tensor or schema is None else _independent(schema, args, kwargs, out)
+
+
+def _run_rule(
+    fn: Any, given: Args, named: Kwargs, schema: OpSchema | None, args: Args, kwargs: Kwargs
+) -> Any:
+    """`fn(*given, **named)`, which is the user's code for the call with `args` and `kwargs`."""
+    if _compat.len_torch_dispatch_stack() and _compat.is_being_traced():
+        fn = _compat.real_tensors_as_constants()(fn)
+    elif _compat.in_autocast_block():
+        fn = writing_through_casts(fn)
+    outer, running.call = running.call, (args, kwargs)
+    try:
+        if schema is not None and schema.written:
+            return _run_write(schema, args, kwargs, functools.partial(fn, *given, **named))
+        return fn(*given, **named)
+    finally:
+        running.call = outer
 
 
 def _run_write(schema: OpSchema, args: Args, kwargs: Kwargs, run: Callable[[], Any]) -> Any:
@@ -211,12 +228,7 @@ def operator_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwarg
 
 
 def dispatch_hook(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    run = functools.partial(spec.cls.dispatch, schema.op, args, dict(kwargs))
-    outer, running.call = running.call, (args, kwargs)
-    try:
-        out = _run_write(schema, args, kwargs, run) if schema.written else run()
-    finally:
-        running.call = outer
+    out = _run_rule(spec.cls.dispatch, (schema.op, args, dict(kwargs)), {}, schema, args, kwargs)
     return _as_result(schema, args, kwargs, _independent(schema, args, kwargs, out))
 
 
@@ -263,7 +275,7 @@ def linear_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs)
     mark_alias(weight, right, temporary=right._sk_base is not None)
     # `linear` takes one bias for each output; `addmm` takes anything that broadcasts.
     extra = bias is not None and bias.shape != weight.shape[:1]
-    out = try_rules(LINEAR, schema_of(LINEAR), (x, weight, None if extra else bias), {})
+    out = try_rules(LINEAR, schema_of(LINEAR), (x, weight, None if extra else bias), {}, None, args)
     if extra and out is not NotImplemented:
         return out + bias.expand(out.shape)  # type: ignore[union-attr]
     return out

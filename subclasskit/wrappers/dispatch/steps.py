@@ -17,6 +17,7 @@ from ..._core.rules import name_of
 from ...errors import DispatchError
 from .. import autograd
 from ..aliases import mark_alias
+from ..encoded import structural_ops
 from ..saved_versions import track_fields
 from ..spec import LINEAR, RULES, WrapperSpec
 from ..transparent import merged_statics, move_outermost, sort_layers
@@ -277,6 +278,21 @@ def aliasing(run: Run) -> Run:
     return step
 
 
+def is_cast_for_rules(spec: WrapperSpec, schema: OpSchema) -> bool:
+    return schema.qualified_name == "aten::_to_copy" and spec.has_rules and not spec.transparent
+
+
+def autocast_copy(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """The cast that autocast makes of an operand, which a rule then takes for the operand."""
+    w = args[0]
+    if not _compat.in_autocast_block() or _compat.is_being_traced():
+        return NotImplemented
+    out = structural_ops.run(spec, schema, args, kwargs)
+    if is_wrapper(out) and out.dtype != w.dtype and out.device == w.device:
+        mark_alias(out, w, cast=True)
+    return out
+
+
 def foreach_in_place(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """An optimizer's step, in one pass if its wrappers are all alike and around plain tensors."""
     first, unwrapped = None, []
@@ -317,6 +333,7 @@ def split_foreach(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwarg
         w._sk_spec is spec and all(w.__dict__[name] is value for name, value in statics.items())
         for w in wrappers
     )
+    alike = alike and not any(_compat.lacks_foreach(unwrap_transparent(w)) for w in wrappers)
     # A result for a plain tensor in the list must stay plain.
     if alike and (schema.written or all(isinstance(t, WrapperBase) for t in lists[0])):
         return NotImplemented

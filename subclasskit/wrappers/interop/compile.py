@@ -12,19 +12,18 @@ import torch
 
 from ... import _compat
 from ..._core import fields, registry
+from ..aliases import mark_traced
 from ..encoded.meta_inference import device_of, infer
-from ..encoded.views import fully_dense
-from ..spec import RULES
+from ..spec import RULES, WrapperSpec
 from ..wrapper import Wrapper, extend_wrapper
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
-    inner_of,
+    is_traced,
     make_wrapper,
     meta_of,
     static_fields,
     tensor_fields,
-    transparent_layers,
     wrap_transparent,
 )
 
@@ -79,7 +78,13 @@ def unflatten(
     outer_size: Any = None,
     outer_stride: Any = None,
 ) -> WrapperBase:
-    spec, shape, stride = cls._sk_spec, outer_size, outer_stride
+    w = _rebuilt(cls._sk_spec, inner, context, outer_size, outer_stride)
+    return mark_traced(w) if w._sk_spec.has_rules and is_traced(w) else w
+
+
+def _rebuilt(
+    spec: WrapperSpec, inner: Mapping[str, Tensor], context: Any, shape: Any, stride: Any
+) -> WrapperBase:
     statics = [value.value if isinstance(value, _Static) else value for value in context[0]]
     values = dict(zip(spec.static_names, statics, strict=True))
     if spec.transparent:
@@ -153,42 +158,9 @@ def cache_key(t: Tensor) -> str:
     return hashlib.blake2b(repr(parts).encode(), digest_size=16).hexdigest()
 
 
-def expected_tangent(w: WrapperBase) -> Tensor:
-    """The kind of gradient to trace a backward for, when `w` is an output of the forward.
-
-    Any gradient can be made plain, and a plain or missing one cannot be made anything else. So it
-    is plain unless that would keep a class's rules from seeing it.
-    """
-    if any(t._sk_spec.has_rules or t._sk_spec.runs_operators for t in transparent_layers(w)):
-        return w
-    dense = torch.ops.aten.detach.default(fully_dense(w))
-    if not hasattr(dense, "__tensor_flatten__"):
-        # The caller goes on to look for inner tensors.
-        dense.__tensor_flatten__ = _no_inner_tensors
-    return dense
-
-
-def _no_inner_tensors() -> tuple[list[str], None]:
-    return [], None
-
-
-def as_tangent(w: WrapperBase, context: Any, expected: Any = None) -> Tensor | None:
-    """A gradient in the form that a compiled backward was traced for, or None if it cannot be."""
-    spec = w._sk_spec if expected is None else getattr(expected, "_sk_spec", None)
-    if spec is None:
-        dense = fully_dense(w)
-        return dense if expected is Tensor or type(dense) is expected else None
-    if not spec.transparent:
-        return None
-    inner = inner_of(w) if w._sk_spec is spec else w
-    return unflatten(spec.cls, {spec.inner: inner}, context)
-
-
 extend_wrapper(
     __tensor_flatten__=flatten,
     __tensor_unflatten__=classmethod(unflatten),
-    __coerce_tangent_metadata__=expected_tangent,
-    __coerce_same_metadata_as_tangent__=as_tangent,
     _stable_hash_for_caching=cache_key,
     set_=set_,
 )

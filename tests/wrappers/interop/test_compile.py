@@ -137,15 +137,13 @@ def test_backward_takes_any_gradient_for_a_wrapper_output_or_none(seed):
     assert_same(ours.grad, plain.cos() * gradient)
 
 
-def test_a_class_with_rules_needs_its_output_materialized_for_a_plain_gradient():
+def test_a_class_with_rules_takes_a_plain_gradient_for_its_materialized_output():
     @sk.tensor
     class Watching(Tagged):
         pass
 
     Watching.implements(torch.exp)(lambda t: NotImplemented)
     ours, plain = leaves(Watching, 3)
-    with pytest.raises(RuntimeError, match=r"tangent|subclass"):
-        compiled(lambda t: t.sin())(ours).backward(torch.ones(3))
     compiled(lambda t: sk.materialize(t.sin()))(ours).backward(torch.ones(3))
     assert_same(ours.grad, plain.cos())
 

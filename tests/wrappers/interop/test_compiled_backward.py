@@ -1,0 +1,71 @@
+"""What a compiled step saves, which gradients it takes, and tensors from outside the graph."""
+
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import subclasskit as sk
+from tests.samples import Flipped, Tagged
+from tests.wrappers.kinds import assert_same, leaves, main_kinds
+
+
+@pytest.fixture(autouse=True)
+def _fresh_compiler():
+    torch.compiler.reset()
+
+
+def compiled(fn, backend="aot_eager"):
+    return torch.compile(fn, backend=backend, fullgraph=True)
+
+
+def with_rule(op, rule):
+    @sk.tensor
+    class Ruled:
+        elem: torch.Tensor
+
+    Ruled.implements(op)(rule)
+    return Ruled
+
+
+@pytest.mark.parametrize("inner", [lambda t: t, Flipped.encode, lambda t: Tagged(t, "x")])
+def test_a_class_with_rules_takes_plain_wrapped_and_missing_gradients(inner):
+    cls = with_rule(torch.cos, lambda x: x.elem.cos())
+    run = compiled(lambda t: (t.sin(), t.clone()))
+    for seed in (lambda t: t, cls, Flipped.encode):
+        ours, plain = leaves(lambda t: cls(inner(t)), 3)
+        with warnings.catch_warnings(action="error", category=sk.SubclassWarning):
+            run(ours)[0].backward(seed(torch.full((3,), 2.0)))
+        assert_same(ours.grad, plain.cos() * 2)
+
+
+def test_rules_see_a_wrapped_gradient_and_a_plain_one_warns():
+    cls = with_rule(torch.neg, lambda x: type(x)(x.elem * -3))
+    run = compiled(lambda t: -t)
+    ours, _ = leaves(cls, 3)
+    assert_same(torch.autograd.grad(run(ours).sum(), ours)[0], torch.full((3,), -3.0))
+    with pytest.warns(sk.SubclassWarning, match="plain gradient"):
+        run(ours).backward(torch.ones(3))
+
+
+def test_a_plain_parameter_with_a_wrapped_gradient_compiles():
+    layer, x = nn.Linear(2, 2), torch.randn(3, 2)
+    layer(Tagged(x, "x")).sum().backward()
+    assert sk.layers(layer.weight.grad) == [Tagged]
+    compiled(layer)(x).sum().backward()
+    assert_same(layer.weight.grad, 2 * x.sum(0).expand(2, 2))
+
+
+@main_kinds
+def test_export_takes_a_wrapper_attribute(make):
+    class Shift(nn.Module):
+        def forward(self, x):
+            return F.linear(x, self.offset) + self.offset[0] * self.offset.shape[0]
+
+    model, x = Shift(), torch.randn(3)
+    model.offset = make(torch.randn(3, 3))
+    exported = torch.export.export(model, (x,)).module()
+    assert sk.layers(exported(x)) == sk.layers(model(x))
+    assert_same(exported(x), sk.materialize(model(x)))

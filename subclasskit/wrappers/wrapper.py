@@ -130,7 +130,7 @@ class Wrapper(WrapperBase):
         return self._sk_memory("data_ptr()").data_ptr()
 
     def const_data_ptr(self) -> int:
-        return self._sk_memory("const_data_ptr()").const_data_ptr()
+        return self._sk_memory("const_data_ptr()").const_data_ptr()  # type: ignore[attr-defined]
 
     def __dlpack__(self, *args: Any, **kwargs: Any) -> Any:
         memory = self._sk_memory("DLPack")

@@ -181,3 +181,13 @@ def _(w, size):
 def test_a_rule_may_return_a_view_that_is_larger_than_its_base():
     view = Repeated(DENSE[:1]).expand(5, 4)
     assert_close(sk.materialize(view[4]), DENSE[0] + 1)
+
+
+def test_a_plain_tensor_refuses_an_indirect_parameter_as_its_data():
+    def body():
+        p = nn.Parameter(torch.ones(4, 4))
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            p.data = sk.IndirectParameter(lambda: DENSE, lambda: None)
+        assert p.sum() == 16
+
+    in_a_child(body)

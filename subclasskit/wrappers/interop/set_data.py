@@ -9,14 +9,19 @@ from __future__ import annotations
 import torch
 
 from ... import _compat
+from ..._core.protocols import ManagedTensor
 from ..._core.warn import warn_once
 from ..wrapper_base import is_encoded, is_wrapper, unwrap_transparent
 
 
 def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool | None:
     """False where `target` would be left with no memory. None leaves the answer to torch."""
-    if is_wrapper(target) or not is_wrapper(source):
+    if is_wrapper(target):
         return None
+    if not is_wrapper(source):
+        with _compat.DisableTorchFunctionSubclass():
+            indirect = isinstance(source, ManagedTensor) and _compat.lacks_memory(source)
+        return False if indirect and not isinstance(target, ManagedTensor) else None
     core, spec = unwrap_transparent(source), source._sk_spec
     if is_encoded(core) or _compat.lacks_memory(core):
         return False

@@ -127,7 +127,9 @@ def mark_alias(alias: W, source: WrapperBase, *, temporary: bool = False, cast: 
     # The inner tensor gives a transparent wrapper its memory, which only that wrapper can change.
     unshared = frozenset([spec.inner] if spec.transparent else ())
     if not (temporary or cast):
-        unshared |= {name for name in spec.names if vars(alias)[name] is not state[name]}
+        for name in spec.names:
+            if alias.__dict__[name] is not state[name]:
+                unshared |= {name}
     earlier = state.get(_HOOK)
     if isinstance(earlier, _WriteBack) and not state.get(_compat.PARAMETER_FLAG):
         # A loop that takes view after view is to build no endless chain.

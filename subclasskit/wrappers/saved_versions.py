@@ -46,16 +46,20 @@ def track_fields(args: Args, *, check: bool = True) -> None:
     """Called after each use of the wrappers among `args`, as a rule may first update a field."""
     node = _compat.current_autograd_node() if check else None
     recorded = _compat.is_building_node(args)
-    if (node is None and not recorded) or _compat.is_being_traced():
+    if node is None and not recorded:
         return
+    if _compat.len_torch_dispatch_stack() and _compat.is_being_traced():
+        return
+    running = None if node is None else _compat.sequence_nr(node)
+    newest = _compat.next_sequence_nr() - 1
     with _compat.DisableTorchFunctionSubclass():
         for arg in args:
             for w in arg if type(arg) is list else (arg,):
                 if isinstance(w, WrapperBase):
-                    if node is not None and (path := _changed_since(w, _compat.sequence_nr(node))):
+                    if running is not None and (path := _changed_since(w, running)):
                         raise _modified(w, path, node)
                     if recorded:
-                        _note(w, _compat.next_sequence_nr() - 1)
+                        _note(w, newest)
 
 
 def _note(w: WrapperBase, number: int) -> None:

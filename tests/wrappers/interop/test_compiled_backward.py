@@ -8,8 +8,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import subclasskit as sk
-from tests.samples import Flipped, Tagged
+from tests.samples import Flipped, Int8, Tagged
 from tests.wrappers.kinds import assert_same, leaves, main_kinds
+
+TABLE = torch.linspace(-1, 1, 16)
 
 
 @pytest.fixture(autouse=True)
@@ -19,6 +21,51 @@ def _fresh_compiler():
 
 def compiled(fn, backend="aot_eager"):
     return torch.compile(fn, backend=backend, fullgraph=True)
+
+
+@sk.tensor
+class Looked:
+    codes: torch.Tensor
+
+    def materialize(self):
+        return TABLE[self.codes.long()]
+
+
+@sk.tensor
+class LookedByRule(Looked):
+    pass
+
+
+@LookedByRule.implements(F.linear)
+def _(input, weight, bias=None):
+    return F.linear(input, TABLE[weight.codes.long()], bias)
+
+
+@sk.tensor
+class Int8ByRule(Int8):
+    pass
+
+
+@Int8ByRule.implements(F.linear)
+def _(input, weight, bias=None):
+    return F.linear(input, weight.codes.to(input.dtype)) * weight.scale.squeeze(-1)
+
+
+def coded(cls):
+    return lambda w: cls(torch.randint(16, w.shape, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize(
+    "encode", [Int8.encode, Int8ByRule.encode, coded(Looked), coded(LookedByRule)]
+)
+def test_a_compiled_step_saves_no_decoded_weight(encode):
+    model = sk.wrap(nn.Sequential(*(nn.Linear(32, 32, bias=False) for _ in range(2))), encode)
+    x, saved = torch.randn(2, 32, requires_grad=True), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+        out = compiled(model, "aot_eager_decomp_partition")(x)
+    assert {t.dtype.itemsize for t in saved if t.numel() == 32 * 32} == {1}
+    inputs = [x, *model.parameters()]
+    assert_same(torch.autograd.grad(out.sum(), inputs), torch.autograd.grad(model(x).sum(), inputs))
 
 
 def with_rule(op, rule):

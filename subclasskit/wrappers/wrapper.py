@@ -126,7 +126,9 @@ class Wrapper(WrapperBase):
             )
         return core
 
-    def data_ptr(self) -> int:
+    def data_ptr(self) -> Any:
+        if self.is_cuda and is_encoded(unwrap_transparent(self)):
+            return _NoPointer(self)
         return self._sk_memory("data_ptr()").data_ptr()
 
     def const_data_ptr(self) -> int:
@@ -161,6 +163,25 @@ class Wrapper(WrapperBase):
             parts.append("requires_grad=True")
         text = f"{name}({', '.join(parts)})"
         return f"Parameter({text})" if isinstance(self, torch.nn.Parameter) else text
+
+
+class _NoPointer:
+    """The `data_ptr()` of an encoded wrapper on CUDA, which raises when it is used as a number.
+
+    An RNN puts the pointers of its weights in a set after each move, before any operator runs.
+    """
+
+    def __init__(self, w: Wrapper) -> None:
+        self._wrapper = w
+
+    def __hash__(self) -> int:
+        return id(self)
+
+    def _refuse(self, *args: Any) -> Any:
+        return self._wrapper._sk_memory("data_ptr()")
+
+    __bool__ = __eq__ = __index__ = __lt__ = __gt__ = __add__ = __radd__ = _refuse
+    __sub__ = __rsub__ = __mod__ = _refuse
 
 
 def extend_wrapper(**members: Any) -> None:

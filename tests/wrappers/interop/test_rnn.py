@@ -65,6 +65,9 @@ def test_a_weight_that_is_assigned_and_then_copied(as_if_cudnn):
         assert sk.layers(twin.to(DEVICE).weight_ih_l0) == sk.layers(model.weight_ih_l0)
 
 
-def test_it_flattens_again_once_its_weights_are_plain():
-    model = sk.wrap(MODELS["encoded"](nn.LSTM(4, 3)), sk.materialize)
-    assert model.flatten_parameters.__func__ is nn.RNNBase.flatten_parameters
+def test_the_pointer_that_it_was_given_is_no_number(as_if_cudnn):
+    w = Scaled.encode(torch.ones(2, 2, device=DEVICE))
+    as_if_cudnn()
+    for use in (int, bool, lambda pointer: pointer == 0, lambda pointer: 8 + pointer):
+        with pytest.raises(sk.SubclassError, match="only has their encoding"):
+            use(w.data_ptr())

@@ -6,7 +6,6 @@ import contextlib
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
-from .known_faults import is_known_fault
 from .life import Life
 from .stacks import ANNOTATIONS, OPTIMIZERS, PLACED, TIES, watch
 from .steps import STEPS
@@ -56,10 +55,6 @@ class LifeCycle(RuleBasedStateMachine):
     def take(self, step, options):
         if "name" in options and isinstance(options["name"], int):
             options["name"] = self.names[options["name"] % len(self.names)]
-        chosen = [value for value in options.values() if isinstance(value, str)]
-        if is_known_fault({step, *chosen, *self.life.features(options.get("name"))}):
-            drawn["skipped as known faults"] += 1
-            return
         with self.context():
             STEPS[step].run(self.life, **options)
         self.life.check()

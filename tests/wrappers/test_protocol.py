@@ -60,7 +60,7 @@ def test_memory_is_real_or_refused():
     w = Tagged(plain)
     assert w.data_ptr() == plain.data_ptr() == torch.from_dlpack(w).data_ptr()
     encoded = Tagged(Flipped.encode(plain))
-    for call in (encoded.data_ptr, lambda: torch.from_dlpack(encoded)):
+    for call in (lambda: int(encoded.data_ptr()), lambda: torch.from_dlpack(encoded)):
         with pytest.raises(sk.SubclassError, match=r"sk\.materialize"):
             call()
     with pytest.raises(ValueError, match="read-only"):

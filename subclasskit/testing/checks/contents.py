@@ -117,7 +117,7 @@ def _repr(trial: Trial) -> None:
 def _data_ptr(trial: Trial) -> None:
     made = trial.pair()[0]
     try:
-        address = made.data_ptr()
+        address = int(made.data_ptr())
     except Exception:
         # A tensor with no single buffer is right to refuse.
         return

@@ -81,10 +81,6 @@ def pytest_collection_modifyitems(items):
         test = item.nodeid.removeprefix("tests/")
         if reason := selection.reason_in(skipped, test):
             item.add_marker(pytest.mark.skip(reason=f"not on {NAME}: {reason}"))
-        elif reason := selection.reason_in(selection.KNOWN_FAULTS, test):
-            of_handles = reason.startswith("with handles")
-            applies = HANDLES or not of_handles
-            item.add_marker(pytest.mark.xfail(applies, reason=reason, run=not of_handles))
 
 
 @pytest.hookimpl(wrapper=True)

@@ -105,11 +105,6 @@ NOT_WITH_HANDLES = {
     "it checks the alignment of an address": ["flat/test_buckets.py::test_any_shapes_and_strides"],
 }
 
-# TEMPORARY: faults of the package, expected to fail until they are mended.
-# Those "with handles" are not run there: when printing a tensor raises, torch can leave torch.func
-# switched off for the tests that follow.
-KNOWN_FAULTS = {}
-
 
 def is_listed(patterns, file):
     return any(fnmatchcase(file, pattern) for pattern in patterns)

@@ -1,6 +1,7 @@
 """PyTorch parameters, tensors and modes that are defined with one decorator and compose."""
 
 from . import _aliases
+from ._core.fields import field
 from .errors import ArgumentError, DefinitionError, DispatchError, SubclassError, SubclassWarning
 from .flat import FlattenParamsWrapper, IndirectParameter
 from .linalg import BlockDiagonal, FlexiLinear, block_diag_addmm, flexible_gemm
@@ -68,6 +69,7 @@ __all__ = [
     "extract_module_containers",
     "extract_state_dict",
     "fallbacks",
+    "field",
     "fields_of",
     "flexible_gemm",
     "fuse",

@@ -19,6 +19,47 @@ from ..errors import ArgumentError, DefinitionError
 from .pytree import children
 
 
+_OPTIONS_KEY = "subclasskit"
+
+
+def field(
+    *,
+    default: Any = MISSING,
+    default_factory: Any = MISSING,
+    init: bool = True,
+    persistent: bool = True,
+    follows: bool = False,
+    shared: bool = False,
+    keep_dtype: bool = False,
+) -> Any:
+    """Stands where `dataclasses.field` does, and also says how the field behaves.
+
+    Args:
+        persistent: False leaves the field out of `state_dict()`, `sk.save` and manifests.
+        follows: An annotation's tensor goes where its parameter goes. A wrapper's tensor is a
+            companion of the value, which makes the wrapper a propagating one.
+        shared: The tensor belongs to all the rows of a row-wise wrapper, as a codebook does.
+        keep_dtype: Casts and autocast leave the tensor's dtype alone.
+    """
+    options = {
+        "persistent": persistent,
+        "follows": follows,
+        "shared": shared,
+        "keep_dtype": keep_dtype,
+    }
+    for name, value in {"init": init, **options}.items():
+        if not isinstance(value, bool):
+            raise DefinitionError(f"sk.field was given {name}={value!r}.\nPass True or False.")
+    if default is not MISSING and default_factory is not MISSING:
+        raise DefinitionError("sk.field was given a default and a default_factory.\nPass one.")
+    return dataclasses.field(
+        default=default,
+        default_factory=default_factory,
+        init=init,
+        metadata={_OPTIONS_KEY: options},
+    )
+
+
 @dataclasses.dataclass(frozen=True)
 class Field:
     name: str
@@ -28,6 +69,11 @@ class Field:
     default_factory: Any
     init: bool = True
     kw_only: bool = False
+    # The options of `sk.field`.
+    persistent: bool = True
+    follows: bool = False
+    shared: bool = False
+    keep_dtype: bool = False
 
     @property
     def has_default(self) -> bool:
@@ -118,7 +164,9 @@ def _own_fields(cls: type) -> Iterable[Field]:
         value = vars(cls).get(name, MISSING)
         if isinstance(value, dataclasses.Field):
             keyword = kw_only if value.kw_only is MISSING else value.kw_only
-            yield Field(name, hint, value.default, value.default_factory, value.init, keyword)
+            options = value.metadata.get(_OPTIONS_KEY, {})
+            defaults = value.default, value.default_factory
+            yield Field(name, hint, *defaults, value.init, keyword, **options)
         else:
             yield Field(name, hint, value, MISSING, kw_only=kw_only)
 

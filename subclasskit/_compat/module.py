@@ -94,3 +94,7 @@ class ModuleAlias(nn.Module):
             # Some overrides predate `recurse`.
             self._sk_module._apply(fn, **({} if recurse else {"recurse": False}))
         return self
+
+
+def has_state_dict_hook(module: nn.Module, hook: object) -> bool:
+    return hook in module._state_dict_hooks.values()

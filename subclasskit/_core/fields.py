@@ -18,7 +18,6 @@ import torch
 from ..errors import ArgumentError, DefinitionError
 from .pytree import children
 
-
 _OPTIONS_KEY = "subclasskit"
 
 
@@ -91,6 +90,16 @@ class Field:
         options = [option for option in _options(self.type) if option not in _NONE]
         return bool(options) and all(map(_is_tensor_type, options))
 
+    @functools.cached_property
+    def container(self) -> type | None:
+        """`list`, `tuple` or `dict` if the type is such a container of tensors, or that or None."""
+        options = [option for option in _options(self.type) if option not in _NONE]
+        origin, items = _generic(options[0]) if len(options) == 1 else ("", [])
+        kind = _CONTAINERS.get(origin.lower())
+        items = items[1:] if kind is dict else [item for item in items if item not in (..., "...")]
+        members = [option for item in items for option in _options(item)]
+        return kind if members and all(map(_is_tensor_type, members)) else None
+
     @property
     def is_optional(self) -> bool:
         return self.default is None or any(option in _NONE for option in _options(self.type))
@@ -101,6 +110,15 @@ class Field:
 
 
 _NONE = (None, type(None), "None")
+_CONTAINERS = {"list": list, "tuple": tuple, "sequence": tuple, "dict": dict, "mapping": dict}
+
+
+def _generic(hint: Any) -> tuple[str, list[Any]]:
+    """The name and the arguments of a type such as `list[int]`."""
+    if not isinstance(hint, str):
+        return getattr(typing.get_origin(hint), "__name__", ""), list(typing.get_args(hint))
+    match = re.fullmatch(r"(?:\w+\.)*(\w+)\[([^[]*)\]( *\| *None)?", hint)
+    return (match[1], [part.strip() for part in match[2].split(",")]) if match else ("", [])
 
 
 def _options(hint: Any) -> list[Any]:

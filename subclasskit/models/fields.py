@@ -16,9 +16,18 @@ from .._core.fields import equal
 from .._core.warn import warn_once
 from ..errors import ArgumentError, DispatchError
 from ..wrappers import autograd, is_wrapper, materialize, wrapper_state
+from ..wrappers.containers import field_of, flattened, tensors_among
+from ..wrappers.encoded.field_options import follows_casts
 from ..wrappers.encoded.meta_inference import infer
-from ..wrappers.encoded.mutation import encoded_like, follows_casts, mark_borrowed
-from ..wrappers.wrapper_base import field_values, set_data_from, view_base
+from ..wrappers.encoded.mutation import encoded_like, mark_borrowed
+from ..wrappers.wrapper_base import (
+    field_values,
+    is_encoded,
+    set_data_from,
+    tensor_fields,
+    view_base,
+)
+from .held import Holder, Items
 
 # What a wrapper is built inside. A module that writes to its weight in `forward` sets it.
 building: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar(
@@ -37,10 +46,14 @@ class Made(NamedTuple):
 
 
 def floating_paths(w: Any, prefix: str = "") -> Iterator[str]:
-    for name, value in wrapper_state(w).values.items():
+    """A field that is not persistent is left out, since a state dict has every parameter."""
+    left_out = [field.name for field in w._sk_spec.non_persistent]
+    for name, value in tensor_fields(w).items():
+        if field_of(name) in left_out:
+            continue
         if is_wrapper(value):
             yield from floating_paths(value, f"{prefix}{name}.")
-        elif torch.is_tensor(value) and follows_casts(value):
+        elif follows_casts(value):
             yield prefix + name
 
 
@@ -74,45 +87,72 @@ def _is_clone(tensor: Any, source: torch.Tensor) -> bool:
     return node is end
 
 
-class Fields(nn.Module):
+def _require_free(holder: Holder, key: str, path: str, name: str) -> None:
+    if hasattr(holder, key):
+        raise ArgumentError(
+            f"sk.expose: the field `{path}` of {name} is also an attribute of nn.Module.\n"
+            "Rename the field."
+        )
+
+
+class Fields(Holder):
     """A parametrization that holds a wrapper's tensors under the names of its fields."""
 
-    # The modules for the names of a tied wrapper, this one included. They hold the same tensors.
-    _sk_tied: list[Fields] | None = None
-    _sk_tensors: Collection[str] = ()
     # The fields that `__post_init__` only clones. Their originals are used, which a write reaches.
     _sk_cloned: Collection[str] = ()
+    # Where some fields keep their dtype: the dtype that the fields gave when they were exposed,
+    # and any other that a cast has asked the wrapper to show.
+    _sk_inferred: torch.dtype | None = None
+    _sk_dtype: torch.dtype | None = None
 
-    def __init__(self, w: Any, chosen: set[str], made: Made, name: str, prefix: str = "") -> None:
+    def __init__(
+        self, w: Any, chosen: set[str], made: Made, name: str, prefix: str = "", kept: bool = False
+    ) -> None:
+        """`kept` says that `w` is itself in a field with `keep_dtype`."""
         super().__init__()
         self._sk_registered = False
         self._sk_class, values, form = wrapper_state(w)
-        given = {field.name for field in w._sk_fields if field.init}
+        spec = w._sk_spec
+        given = [field for field in spec.fields if field.init]
         _, first = made.modules.setdefault((id(w), prefix), (w, self))
-        self._sk_statics: dict[str, Any] = {
-            k: v for k, v in values.items() if k in given and not torch.is_tensor(v)
-        }
-        self._sk_tensors = [k for k, v in values.items() if k in given and torch.is_tensor(v)]
-        for key in self._sk_tensors:
-            value, path = values[key], prefix + key
-            if hasattr(self, key):
-                raise ArgumentError(
-                    f"sk.expose: the field `{key}` of {name} is also an attribute of nn.Module.\n"
-                    "Rename the field."
-                )
+        self._sk_tensors = [
+            f.name for f in given if f.name in spec.tensor_holders and values[f.name] is not None
+        ]
+        self._sk_statics = {f.name: values[f.name] for f in given if f.name not in self._sk_tensors}
+        self._sk_keep_dtype = [key for key in self._sk_tensors if kept or key in spec.keep_dtype]
+
+        def hold(holder: Holder, twin: Holder, key: str, path: str) -> None:
+            value, persistent = vars(w)[path], spec.field(field_of(path)).persistent
+            keeps, path = key in holder._sk_keep_dtype, prefix + path
             if is_wrapper(value) and chosen.intersection(floating_paths(value, f"{path}.")):
-                self.add_module(key, Fields(value, chosen, made, name, f"{path}."))
+                holder.add_module(key, Fields(value, chosen, made, name, f"{path}.", keeps))
             elif path in chosen:
                 _, param = made.parameters.setdefault(
                     id(value), (value, nn.Parameter(value.detach()))
                 )
-                self.register_parameter(key, param)
+                holder.register_parameter(key, param)
             else:
-                self.register_buffer(key, value.detach() if first is self else getattr(first, key))
+                buffer = value.detach() if twin is holder else getattr(twin, key)
+                holder.register_buffer(key, buffer, persistent)
+
+        for key in self._sk_tensors:
+            _require_free(self, key, key, name)
+            if key not in spec.containers:
+                hold(self, first, key, key)
+                continue
+            self.add_module(key, items := Items(spec.containers[key], vars(w)[key]))
+            items._sk_keep_dtype = items._sk_tensors if key in self._sk_keep_dtype else ()
+            for item in items._sk_tensors:
+                _require_free(items, item, f"{key}.{item}", name)
+                hold(items, getattr(first, key), item, f"{key}.{item}")
+            if first is not self:
+                items._sk_tie_to(getattr(first, key))
+        if spec.keep_dtype and is_encoded(w) and not kept:
+            self._sk_inferred = infer(spec, field_values(w)).dtype
+            self._sk_show(w.dtype)
         if first is not self:
             self._sk_statics, self._sk_cloned = first._sk_statics, first._sk_cloned
-            self._sk_tied = first._sk_tied = first._sk_tied or [first]
-            self._sk_tied.append(self)
+            self._sk_tie_to(first)
             return
         with torch.no_grad():
             again = self()
@@ -121,9 +161,9 @@ class Fields(nn.Module):
                 f"sk.expose: {name} is a view or a cast that its fields alone do not give.\n"
                 "Encode its value afresh with sk.wrap first."
             )
-        rebuilt = wrapper_state(again).values if hasattr(w, "__post_init__") else {}
+        rebuilt = field_values(again) if hasattr(w, "__post_init__") else {}
         for key, value in rebuilt.items():
-            if not _is_close(values[key], value):
+            if not _is_close(vars(w).get(key), value):
                 raise ArgumentError(
                     f"sk.expose: {name} is built again from its fields at each use, and "
                     f"{self._sk_class.__name__}.__post_init__ then changes `{key}`.\n"
@@ -137,8 +177,9 @@ class Fields(nn.Module):
         with torch.enable_grad():
             values = self._sk_values()
             w: Any = self._sk_class(**values)
-        built = _fields_with_history(w)
-        replaced = [key for key in self._sk_tensors if built[key] is not values[key]]
+        built, values = _fields_with_history(w), flattened(w._sk_spec, values)
+        given = tensors_among(w._sk_spec, values)
+        replaced = [key for key in given if built[key] is not values[key]]
         cloned = [key for key in replaced if _is_clone(built[key], values[key])]
         if w._sk_spec.transparent and replaced != cloned:
             warn_once(
@@ -152,19 +193,30 @@ class Fields(nn.Module):
     def _sk_values(self) -> dict[str, Any]:
         values = dict(self._sk_statics)
         for key in self._sk_tensors:
-            held = getattr(self, key)
-            values[key] = held() if isinstance(held, Fields) else held
+            values[key] = self._sk_value(key)
         return values
+
+    def _sk_held(self) -> dict[str, Any]:
+        """Each tensor, or the module that builds it, by its path in the wrapper."""
+        found = {}
+        for key in self._sk_tensors:
+            if isinstance(held := getattr(self, key), Items):
+                found |= {f"{key}.{item}": getattr(held, item) for item in held._sk_tensors}
+            else:
+                found[key] = held
+        return found
 
     def forward(self) -> torch.Tensor:
         values = self._sk_values()
         if torch.compiler.is_compiling():
-            return self._sk_class(**values)
+            built = self._sk_class(**values)
+            return built if self._sk_dtype is None else built.to(self._sk_dtype)
         with building.get()():
             w: Any = self._sk_class(**values)
-            if self._sk_cloned:
+            values = flattened(w._sk_spec, values)
+            if self._sk_cloned or self._sk_dtype is not None:
                 originals = {key: values[key] for key in self._sk_cloned}
-                w = autograd.build(w._sk_spec, _fields_with_history(w) | originals)
+                w = autograd.build(w._sk_spec, _fields_with_history(w) | originals, self._sk_dtype)
         mark_borrowed(w, values)
         self._sk_follow(w)
         return w
@@ -172,8 +224,8 @@ class Fields(nn.Module):
     def _sk_follow(self, w: Any) -> None:
         """Has an assignment to `w`, or to a wrapper inside it, reach the model's tensors."""
         vars(w)["_sk_on_assign"] = self._sk_assign
-        for key in self._sk_tensors:
-            held, inner = getattr(self, key), vars(w)[key]
+        for path, held in self._sk_held().items():
+            inner = vars(w)[path]
             if isinstance(held, Fields) and is_wrapper(inner):
                 held._sk_follow(inner)
             elif is_wrapper(held) and is_wrapper(inner) and inner is not held:
@@ -194,15 +246,27 @@ class Fields(nn.Module):
         if "base_shape" in wrapper_state(new).form:
             # The fields of a lazy view are those of its base.
             new = encoded_like(view_base(new), materialize(new.detach()))
-        values = wrapper_state(new).values
+        values, tensors = field_values(new), self._sk_held()
         is_cast = not new._sk_spec.transparent and new.dtype != self().dtype
-        if is_cast and infer(new._sk_spec, values).dtype != new.dtype:
+        if is_cast and self._sk_inferred is not None:
+            yield from (
+                functools.partial(each._sk_show, new.dtype) for each in self._sk_tied or [self]
+            )
+        elif is_cast and infer(new._sk_spec, values).dtype != new.dtype:
             raise DispatchError(
                 f"An exposed {name} cannot become {new.dtype}, which its fields alone do not "
                 "give.\nCast the model before calling sk.wrap."
             )
-        for key in (*self._sk_statics, *self._sk_tensors):
-            value, held = values[key], getattr(self, key) if key in self._sk_tensors else None
+        for key in new._sk_spec.containers.keys() & {*self._sk_statics, *self._sk_tensors}:
+            keys = getattr(self, key)._sk_keys if key in self._sk_tensors else None
+            if values[key] != keys:
+                raise DispatchError(
+                    f"An assignment would change the keys of {name}.{key} from {keys} to "
+                    f"{values[key]}, but the model holds each item.\nMake the change before "
+                    "calling sk.expose."
+                )
+        for key in (*self._sk_statics, *tensors):
+            value, held = values[key], tensors.get(key)
             if torch.is_tensor(value) == (held is None) or (
                 isinstance(held, nn.Parameter) and (is_wrapper(value) or not follows_casts(value))
             ):
@@ -218,28 +282,14 @@ class Fields(nn.Module):
                 data = value.detach() if is_wrapper(held) else materialize(value.detach())
                 yield functools.partial(setattr, held, "data", data)
 
-    @contextlib.contextmanager
-    def _sk_keeping_ties(self) -> Iterator[None]:
-        """Hands each tensor that the block replaces to the modules that held the same one."""
-        # A shallow copy, such as a replica of `DataParallel`, has the list but is not in it.
-        tied = self._sk_tied if self in (self._sk_tied or ()) else None
-        before = {key: getattr(self, key) for key in self._sk_tensors} if tied else {}
-        yield
-        for key, old in before.items():
-            for other in tied or ():
-                if isinstance(old, torch.Tensor) and getattr(other, key) is old:
-                    table = _compat.tensor_table(other, key in _compat.tensor_table(other, True))
-                    table[key] = getattr(self, key)
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
+        super()._apply(fn, recurse)
+        if self._sk_inferred is not None:
+            self._sk_show(fn(torch.empty(0, dtype=self._sk_dtype or self._sk_inferred)).dtype)
+        return self
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        is_tied = self._sk_tied and name in self._sk_tensors
-        with self._sk_keeping_ties() if is_tied else contextlib.nullcontext():
-            super().__setattr__(name, value)
-
-    def _apply(self, *args: Any, **kwargs: Any) -> Any:
-        # torch gives each module a buffer of its own when it moves or casts a shared one.
-        with self._sk_keeping_ties():
-            return super()._apply(*args, **kwargs)
+    def _sk_show(self, dtype: torch.dtype) -> None:
+        self._sk_dtype = None if dtype == self._sk_inferred else dtype
 
     def right_inverse(self, value: torch.Tensor) -> tuple[()]:
         """`module.weight = value` writes to the fields. No tensor is left for `parametrize`."""

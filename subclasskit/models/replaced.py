@@ -17,8 +17,9 @@ from .._core.protocols import ManagedTensor
 from .._core.warn import warn_once
 from ..parameters import annotations_of
 from ..parameters.annotations import has_dispatch, unannotated_class
-from ..wrappers import fields_of, is_wrapper
+from ..wrappers import is_wrapper
 from ..wrappers.autograd import ENCODING_HOOK
+from ..wrappers.wrapper_base import field_values
 
 _KEY = "_sk_replaced"
 
@@ -27,7 +28,7 @@ def copy_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
     cls = unannotated_class(old)
     # Another library's tensor keeps its data in `__dict__`, where it looks like any attribute.
     if is_wrapper(old) or cls is torch.Tensor or (isinstance(new, cls) and not has_dispatch(cls)):
-        own = set(fields_of(old) if is_wrapper(old) else ()).union(*annotations_of(old).values())
+        own = set(field_values(old) if is_wrapper(old) else ()).union(*annotations_of(old).values())
         for key, attribute in vars(old).items():
             if key not in own and not key.startswith("_sk_"):
                 vars(new).setdefault(key, attribute)

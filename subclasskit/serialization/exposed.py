@@ -10,6 +10,7 @@ from torch import nn
 
 from .._core.fields import equal
 from .._core.module_tree import Entry, named_modules, named_slots
+from .._core.pytree import children, tensors_in
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..models.expose import expose_entries
@@ -97,13 +98,18 @@ def restore_exposed(
 
 def _check_statics(name: str, stored: Any, ours: Any) -> None:
     """Loading fills in the tensors of a wrapper that is exposed already, and nothing else."""
-    if not (is_wrapper(stored) and is_wrapper(ours)):
+    if tensors_in(stored) and type(stored) is type(ours) and (items := children(stored)):
+        if list(items) == list(children(ours) or ()):
+            for key, value in items.items():
+                _check_statics(f"{name}.{key}", value, ours[key])
+            return
+    elif not (is_wrapper(stored) and is_wrapper(ours)):
         both_tensors = isinstance(stored, torch.Tensor) and isinstance(ours, torch.Tensor)
         if both_tensors or equal(stored, ours, exact=True):
             return
     elif (theirs := wrapper_state(stored)).cls is (own := wrapper_state(ours)).cls:
-        for key, value in theirs.values.items():
-            _check_statics(f"{name}.{key}", value, own.values[key])
+        for key in (field.name for field in ours._sk_fields if field.persistent):
+            _check_statics(f"{name}.{key}", theirs.values[key], own.values[key])
         return
     raise ArgumentError(
         f"{name} is exposed, and is {_shown(stored)} in the file but {_shown(ours)} in the "

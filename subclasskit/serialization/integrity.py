@@ -11,6 +11,7 @@ import torch
 
 from ..wrappers import is_wrapper, wrapper_state
 from ..wrappers.encoded.meta_inference import infer
+from ..wrappers.wrapper_base import field_values
 from .files import expect
 from .json_codec import DTYPES
 
@@ -89,7 +90,7 @@ def check_forms(tensor: Any, name: str, is_field: bool = False) -> None:
     """Raises if a wrapper shows sizes or strides that its fields cannot have given it."""
     if not is_wrapper(tensor):
         return
-    _, values, form = wrapper_state(tensor)
+    values, form = field_values(tensor), wrapper_state(tensor).form
     for key, value in values.items():
         check_forms(value, f"{name}.{key}", is_field or bool(form))
     if not form:

@@ -12,8 +12,9 @@ from .._core.transaction import Transaction
 from ..errors import ArgumentError, SubclassError
 from ..parameters import annotations_of, apply_annotations
 from ..parameters.annotations import set_class, unannotated_class, undeclared_attributes
-from ..wrappers import is_wrapper, wrapper_state
+from ..wrappers import is_wrapper
 from ..wrappers.autograd import ENCODING_HOOK
+from ..wrappers.wrapper_base import field_values
 
 
 def as_parameter(new: torch.Tensor) -> torch.Tensor:
@@ -39,7 +40,7 @@ def swap_data(old: torch.Tensor, new: torch.Tensor, name: str, undo: Transaction
 
     new = as_parameter(new)
     held, attributes = annotations_of(old), undeclared_attributes(old)
-    fields = wrapper_state(old).values if is_wrapper(old) else {}
+    fields = field_values(old) if is_wrapper(old) else {}
     if is_free:
         _swap(old, new, undo)
         new = old

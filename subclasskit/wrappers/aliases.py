@@ -15,8 +15,9 @@ import torch
 from .. import _compat
 from .._core.pytree import tensors_in
 from ..errors import DispatchError
+from .containers import all_paths, tensor_paths, update_fields
 from .saved_versions import unread_fields
-from .wrapper_base import WrapperBase, is_wrapper, tensor_fields, with_fields
+from .wrapper_base import WrapperBase, field_values, is_wrapper, tensor_fields, with_fields
 
 W = TypeVar("W", bound=WrapperBase)
 _HOOK = "_sk_on_assign"
@@ -50,7 +51,7 @@ class _WriteBack:
             self.sources, self.unshared, self.cast = [], frozenset(), False
             return
         spec = new._sk_spec
-        changes = {n: vars(new)[n] for n in spec.names if vars(new)[n] is not vars(alias)[n]}
+        changes = {n: v for n, v in field_values(new).items() if v is not vars(alias).get(n)}
         for name in self.unshared.intersection(changes):
             raise DispatchError(
                 f"A rule assigned {spec.name}.{name} on a view or a traced copy of the wrapper, "
@@ -59,16 +60,16 @@ class _WriteBack:
             )
         for state in self.sources:
             if (hook := state.get(_HOOK)) is not None and not isinstance(hook, _WriteBack):
-                hook(with_fields(new, _like(state, {**state, **changes}, spec.names)))
+                hook(with_fields(new, _like(state, {**state, **changes}, list(field_values(new)))))
         for state in self.sources:
             values = _like(state, changes, list(changes)) if self.cast else changes
-            state.update(values)
+            update_fields(spec, state, values)
             if history := state.get("_sk_fields_with_history"):
                 state["_sk_fields_with_history"] = {
                     name: values.get(name, t) for name, t in history.items()
                 }
             if (saved := state.get("_sk_saved_versions")) is not None:
-                for name in changes.keys() & spec.tensor_names:
+                for name in changes.keys() & tensor_paths(spec, state):
                     saved.assigned(name)
 
 
@@ -79,7 +80,7 @@ def _like(state: dict[str, Any], values: dict[str, Any], names: Sequence[str]) -
         floating = all(torch.is_tensor(t) and t.is_floating_point() for t in (old, new))
         return new.to(old.dtype) if floating else new
 
-    return {name: one(state[name], values[name]) for name in names}
+    return {name: one(state.get(name), values[name]) for name in names}
 
 
 def writing_through_casts(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -92,7 +93,7 @@ def writing_through_casts(fn: Callable[..., Any]) -> Callable[..., Any]:
             if isinstance(hook, _WriteBack) and hook.cast:
                 for name in unread_fields(w):
                     field = vars(w)[name]
-                    watched.append((hook.sources[-1][name], field, field.clone()))
+                    watched.append((hook.sources[-1].get(name), field, field.clone()))
         out = fn(*args, **kwargs)
         with torch.no_grad():
             for original, field, before in watched:
@@ -127,8 +128,8 @@ def mark_alias(alias: W, source: WrapperBase, *, temporary: bool = False, cast: 
     # The inner tensor gives a transparent wrapper its memory, which only that wrapper can change.
     unshared = frozenset([spec.inner] if spec.transparent else ())
     if not (temporary or cast):
-        for name in spec.names:
-            if alias.__dict__[name] is not state[name]:
+        for name in all_paths(spec, state) if spec.containers else spec.names:
+            if alias.__dict__.get(name) is not state[name]:
                 unshared |= {name}
     earlier = state.get(_HOOK)
     if isinstance(earlier, _WriteBack) and not state.get(_compat.PARAMETER_FLAG):
@@ -143,5 +144,5 @@ def mark_alias(alias: W, source: WrapperBase, *, temporary: bool = False, cast: 
 def mark_traced(w: W) -> W:
     """Says that `w` is a compiler's copy, from which no assignment gets back."""
     if w._sk_spec.has_rules:
-        w.__dict__[_HOOK] = _WriteBack([], frozenset(w._sk_spec.names))
+        w.__dict__[_HOOK] = _WriteBack([], frozenset(field_values(w)))
     return w

@@ -16,6 +16,7 @@ from .. import _compat
 from .._core.warn import warn_once
 from ..errors import DispatchError
 from .aliases import mark_alias
+from .containers import tensor_paths
 from .encoded.meta_inference import infer
 from .encoded.views import fully_dense, value_of
 from .saved_versions import track_fields, unread_fields
@@ -51,24 +52,34 @@ def is_recorded(tensors: Iterable[Tensor]) -> bool:
     return (backward or _compat.in_forward_ad()) and not _compat.below_autograd()
 
 
-def _from_fields(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
+def _from_fields(
+    spec: WrapperSpec, values: Mapping[str, Any], dtype: torch.dtype | None
+) -> WrapperBase:
     """A wrapper over these fields, outside autograd."""
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
-    return make_wrapper(spec, infer(spec, values), values)
+    meta = infer(spec, values)
+    return make_wrapper(spec, meta if dtype is None else meta._replace(dtype=dtype), values)
 
 
-def build(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
-    """A wrapper over these fields, through which gradients reach them."""
-    names = [name for name in spec.tensor_names if values[name] is not None]
+def build(
+    spec: WrapperSpec, values: Mapping[str, Any], dtype: torch.dtype | None = None
+) -> WrapperBase:
+    """A wrapper over these fields, through which gradients reach them.
+
+    An encoded one shows `dtype`, if that is given, as it would after a cast.
+    """
+    names = [name for name in tensor_paths(spec, values) if values[name] is not None]
     tensors = [values[name] for name in names]
     if is_recorded(tensors):
         statics = {name: value for name, value in values.items() if name not in names}
-        w: WrapperBase = _Build.apply(spec, statics, names, *tensors)
+        w: WrapperBase = _Build.apply(spec, (statics, dtype), names, *tensors)
         w.__dict__["_sk_fields_with_history"] = dict(zip(names, tensors, strict=True))
         return w
     attached = [n for n in names if values[n].requires_grad or isinstance(values[n], Parameter)]
-    return _from_fields(spec, {**values, **{name: _detach(values[name]) for name in attached}})
+    return _from_fields(
+        spec, {**values, **{name: _detach(values[name]) for name in attached}}, dtype
+    )
 
 
 def recompute_inputs(tensors: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
@@ -98,10 +109,12 @@ def input_gradients(
 class _Build(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, spec: WrapperSpec, statics: Any, names: list[str], *tensors: Tensor
+        ctx: Any, spec: WrapperSpec, untracked: Any, names: list[str], *tensors: Tensor
     ) -> Tensor:
+        statics, dtype = untracked
         ctx.spec, ctx.statics, ctx.names = spec, statics, names
-        w = _from_fields(spec, {**statics, **dict(zip(names, map(_detach, tensors), strict=True))})
+        detached = dict(zip(names, map(_detach, tensors), strict=True))
+        w = _from_fields(spec, statics | detached, dtype)
         if not spec.transparent:
             ctx.meta = meta_of(w)
             # A rule may go on updating a field that the value does not depend on.

@@ -14,8 +14,9 @@ from .._core.protocols import AnnotatedTensor
 from .._core.warn import warn_once
 from ..errors import ArgumentError, DefinitionError
 from . import autograd
-from .encoded.meta_inference import shapeless
-from .spec import WrapperSpec
+from .containers import field_of, flattened, taken_apart, tensors_among, update_fields
+from .encoded.meta_inference import anchored, shapeless
+from .spec import ANCHOR, LEFT_OUT, WrapperSpec
 from .wrapper_base import (
     WrapperBase,
     attributes_of,
@@ -37,17 +38,15 @@ def construct(cls: type[WrapperBase], args: Args, kwargs: Kwargs) -> WrapperBase
             f"{cls.__name__} derives from a wrapper class but has not been defined as one.\n"
             "Decorate it with @sk.tensor."
         )
-    values = fields.bind(spec.name, spec.fields, args, kwargs)
+    values = flattened(spec, fields.bind(spec.name, spec.fields, args, kwargs))
     _check_values(spec, values)
     if spec.defines("__post_init__"):
         values = _post_init(spec, values)
         _check_values(spec, values)
 
-    tensors = {name: values[name] for name in spec.tensor_names if values[name] is not None}
+    tensors = tensors_among(spec, values)
     if not tensors:
-        raise ArgumentError(
-            f"Every tensor field of {spec.name} is None, so it has no device.\nPass at least one."
-        )
+        values = anchored(spec, values)
     if autograd.is_recorded(tensors.values()):
         # A write to the wrapper would change the value of a field but not its history.
         values |= {name: t.clone() for name, t in tensors.items() if not _is_made_of_leaves(t)}
@@ -107,23 +106,30 @@ def _post_init(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
 def replace_field(w: WrapperBase, name: str, value: Any) -> None:
     """What `w.field = value` does for a tensor field. Views of `w` keep the old one."""
     spec = w._sk_spec
-    _check_values(spec, {name: value})
-    if value is not None and autograd.is_recorded([value]) and not is_traced(value):
+    changes = taken_apart(spec, name, value) if name in spec.containers else {name: value}
+    _check_values(spec, changes)
+    given = tensors_among(spec, changes)
+    if any(autograd.is_recorded([t]) and not is_traced(t) for t in given.values()):
         raise ArgumentError(
             f"{spec.name}.{name} was assigned a tensor that requires grad, which no gradient would "
             f"reach.\nBuild a new {spec.name} from it, use sk.expose, or assign its `.detach()`."
         )
+    if ANCHOR in spec.hidden or spec.containers:
+        changes = anchored(spec, field_values(w) | changes, w.device)
+    if name in changes.get(LEFT_OUT, ()):
+        changes[LEFT_OUT] = tuple(other for other in changes[LEFT_OUT] if other != name)
     # As in torch, replacing the data is no write for autograd, but replacing one field is.
     saved = w.__dict__.get("_sk_saved_versions")
     if spec.transparent and not is_traced(value):
         set_data_from(w, wrap_transparent(spec, value, w.__dict__))
     elif w._sk_on_assign is not None:
-        w._sk_on_assign(with_fields(w, {name: value}))
-    w.__dict__[name] = value
+        w._sk_on_assign(with_fields(w, changes))
+    update_fields(spec, w.__dict__, changes)
     w.__dict__.pop("_sk_fields_with_history", None)
     if saved is not None:
         w.__dict__["_sk_saved_versions"] = saved
-        saved.assigned(name)
+        for path in {name, *given} - spec.containers.keys():
+            saved.assigned(path)
 
 
 def _is_or_lists_tensor(value: Any) -> bool:
@@ -134,15 +140,16 @@ def _is_or_lists_tensor(value: Any) -> bool:
 
 
 def _check_values(spec: WrapperSpec, values: Mapping[str, Any]) -> None:
-    for field in spec.fields:
-        if field.name not in values:
+    for path, value in values.items():
+        if path in spec.hidden or path in spec.containers:
             continue
-        value, name = values[field.name], f"{spec.name}.{field.name}"
-        if not field.is_tensor:
+        field, name = spec.field(field_of(path)), f"{spec.name}.{path}"
+        if not (field.is_tensor or field.container):
             if _is_or_lists_tensor(list(value.values()) if isinstance(value, dict) else value):
                 raise ArgumentError(
                     f"{name} was given a tensor, but it is a static field, which casts, moves and "
-                    "gradients would pass by.\nDeclare it as torch.Tensor, or pass a number."
+                    "gradients would pass by.\nDeclare it as torch.Tensor or a container such as "
+                    "list[torch.Tensor], or pass a number."
                 )
         elif not isinstance(value, Tensor):
             if value is not None or not field.is_optional:

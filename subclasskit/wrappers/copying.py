@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .._core import registry
 from ..errors import ArgumentError
-from .encoded.meta_inference import device_of
-from .spec import WrapperSpec
+from .containers import flattened
+from .encoded.meta_inference import anchored, device_of
+from .spec import ANCHOR, LEFT_OUT, WrapperSpec
 from .wrapper_base import (
     TensorMeta,
     WrapperBase,
     attributes_of,
+    declared_values,
     field_values,
     make_wrapper,
     meta_of,
@@ -43,18 +45,24 @@ def wrapper_state(w: WrapperBase) -> WrapperState:
             "base_shape": list(base.shape),
             "base_stride": list(base.stride),
         }
-    return WrapperState(spec.cls, field_values(w), form)
+    return WrapperState(spec.cls, declared_values(w), form)
 
 
-def wrapper_from_state(parts: WrapperState) -> WrapperBase:
-    """The inverse of `wrapper_state`. Fields that the class has gained since get defaults."""
+def wrapper_from_state(
+    parts: WrapperState, left_out: Sequence[str] = (), device: torch.device | None = None
+) -> WrapperBase:
+    """The inverse of `wrapper_state`. Fields that the class has gained since get defaults.
+
+    `left_out` is for an entry of a state dict, and `device` for a wrapper that holds no tensor.
+    """
     cls, form = parts.cls, parts.form
     if registry.kind_of(cls) != "wrapper":
         raise ArgumentError(
             f"{cls!r} was saved as a wrapper, but is not one now.\nDefine it with @sk.tensor."
         )
     spec: WrapperSpec = cls._sk_spec  # type: ignore[attr-defined]
-    values = _completed(spec, parts.values)
+    absent = [field.name for field in spec.non_persistent if field.name in left_out]
+    values = _completed(spec, parts.values, absent)
     if spec.transparent != (not form):
         was, now = ("transparent", "encoded") if not form else ("encoded", "transparent")
         raise ArgumentError(
@@ -64,6 +72,8 @@ def wrapper_from_state(parts: WrapperState) -> WrapperBase:
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
 
+    if ANCHOR in spec.hidden:
+        values = anchored(spec, values, device)
     device = device_of(spec, values)
     own = TensorMeta(torch.Size(form["shape"]), tuple(form["stride"]), form["dtype"], device)
     if "base_shape" not in form:
@@ -76,7 +86,7 @@ def wrapper_from_state(parts: WrapperState) -> WrapperBase:
     )
 
 
-def _completed(spec: WrapperSpec, saved: Mapping[str, Any]) -> dict[str, Any]:
+def _completed(spec: WrapperSpec, saved: Mapping[str, Any], left_out: list[str]) -> dict[str, Any]:
     for name in saved:
         if name not in spec.names:
             raise ArgumentError(
@@ -85,6 +95,8 @@ def _completed(spec: WrapperSpec, saved: Mapping[str, Any]) -> dict[str, Any]:
             )
     values = {}
     for field in spec.fields:
+        if field.name in left_out and not field.has_default:
+            continue
         if field.name not in saved and not field.has_default:
             raise ArgumentError(
                 f"A saved {spec.name} has no value for `{field.name}`.\nGive the field a default."
@@ -98,7 +110,8 @@ def _completed(spec: WrapperSpec, saved: Mapping[str, Any]) -> dict[str, Any]:
                 f"A saved {spec.name} has a {type(value).__name__} for `{field.name}`, which does "
                 "not fit the field's type.\nLoad it with the class as it was, and convert it."
             )
-    return values
+    flat = dict.fromkeys(left_out) | flattened(spec, values)
+    return flat | {LEFT_OUT: tuple(left_out)} if left_out else flat
 
 
 def rebuild_wrapper(state: dict[str, Any]) -> WrapperBase:
@@ -106,7 +119,9 @@ def rebuild_wrapper(state: dict[str, Any]) -> WrapperBase:
     cls: Any = registry.resolve(state["class"])
     if state.get("changes_device") and registry.kind_of(cls) == "wrapper":
         cls._sk_spec.changes_device = True
-    w = wrapper_from_state(WrapperState(cls, state["values"], state["form"]))
+    parts = WrapperState(cls, state["values"], state["form"])
+    device = state["anchor"].device if "anchor" in state else None
+    w = wrapper_from_state(parts, state.get("left_out", ()), device)
     w.__dict__.update(state["attributes"])
     return w.requires_grad_(state["requires_grad"])  # type: ignore[return-value]
 
@@ -125,6 +140,12 @@ def reduce(w: WrapperBase, protocol: Any) -> tuple[Any, ...]:
     }
     if w._sk_spec.changes_device:
         state["changes_device"] = True
+    if left_out := w.__dict__.get(LEFT_OUT):
+        state["left_out"] = list(left_out)
+        state["values"] = {name: value for name, value in values.items() if name not in left_out}
+    # It is saved as a tensor, so that `map_location` applies to it.
+    if (anchor := w.__dict__.get(ANCHOR)) is not None:
+        state["anchor"] = anchor
     return rebuild_wrapper, (state,)
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 
 from ..errors import ArgumentError
+from .containers import nested, read_only
+from .spec import WrapperSpec
 from .wrapper import Wrapper
 from .wrapper_base import WrapperBase, field_values, tensor_fields, view_base
 
@@ -40,7 +42,11 @@ def fields_of(t: torch.Tensor) -> dict[str, Any]:
         raise ArgumentError(
             f"sk.fields_of: `t` is a {type(t).__name__}.\nPass an instance of an @sk.tensor class."
         )
-    return field_values(view_base(t))
+    return _as_declared(t._sk_spec, field_values(view_base(t)))
+
+
+def _as_declared(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
+    return {name: read_only(spec, name, value) for name, value in nested(spec, values).items()}
 
 
 def is_transparent(cls: type) -> bool:

@@ -17,6 +17,7 @@ from .. import _compat
 from .._core.op_schema import Args
 from .._core.pytree import tensors_in
 from ..errors import DispatchError
+from .containers import tensor_paths
 from .encoded.fallback_tracking import untracked
 from .encoded.meta_inference import decode
 from .wrapper_base import WrapperBase, is_wrapper, static_fields, tensor_fields, view_base
@@ -68,7 +69,8 @@ def _note(w: WrapperBase, number: int) -> None:
     # After a write to the wrapper itself, torch refuses the earlier nodes that saved it.
     if saved is None or saved.own != own:
         saved = state[_KEY] = SavedVersions(own)
-    for name in w._sk_spec.tensor_names:
+    spec = w._sk_spec
+    for name in tensor_paths(spec, state) if spec.containers else spec.tensor_names:
         if (field := state[name]) is not None:
             version, seen = _compat.version_of(field), saved.fields.get(name)
             if seen is None or seen[0] != version:
@@ -89,7 +91,7 @@ def _changed_since(w: WrapperBase, number: int) -> str | None:
     if saved is None or number > saved.last or saved.own != _compat.version_of(w):
         return None
     for name, (version, first, outdated) in saved.fields.items():
-        field, path = state[name], None
+        field, path = state.get(name), None
         if field is None or _compat.version_of(field) != version or first > number <= outdated:
             path = name
         elif isinstance(field, WrapperBase) and (inner := _changed_since(field, number)):

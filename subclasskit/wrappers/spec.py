@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any, Literal, get_args
 
 import torch
@@ -13,10 +14,22 @@ from .._core.rules import RuleTable
 Hook = Literal["encode", "encode_grad", "merge", "dispatch", "__post_init__"]
 aten = torch.ops.aten
 
+# Fields that only some classes have, and that the user never sees: an empty tensor for a wrapper
+# that has no other, and the names of the fields whose values a state dict has left out.
+ANCHOR, LEFT_OUT = "_sk_anchor", "_sk_left_out"
+
 RULES = RuleTable()
 LINEAR = aten.linear.default
 # What `F.linear` is replaced by before dispatch sees it, with the position of the weight.
 PRODUCTS = {id(aten.mm.default): 1, id(aten.addmm.default): 2, id(aten.bmm.default): 1}
+
+
+def has_tensor_meta(cls: type, fields: tuple[Field, ...]) -> bool:
+    """Whether `tensor_meta` may be the hook. A class is free to use the name for anything else."""
+    member = inspect.getattr_static(cls, "tensor_meta", None)
+    if not inspect.isfunction(member) or any(field.name == "tensor_meta" for field in fields):
+        return False
+    return hasattr(cls, "materialize") and len(inspect.signature(member).parameters) == 1
 
 
 class WrapperSpec:
@@ -26,11 +39,22 @@ class WrapperSpec:
         self.cls = cls
         self.name: str = cls.__name__
         self.fields = fields
-        self.names = tuple(field.name for field in fields)
-        self.tensor_names = tuple(field.name for field in fields if field.is_tensor)
-        self.static_names = tuple(field.name for field in fields if not field.is_tensor)
+        self.containers = {field.name: field.container for field in fields if field.container}
+        self.keep_dtype = frozenset(field.name for field in fields if field.keep_dtype)
+        self.non_persistent = tuple(field for field in fields if not field.persistent)
+        self.has_tensor_meta = has_tensor_meta(cls, fields)
+        # The hidden fields, with the values that they usually have.
+        self.hidden: dict[str, Any] = {LEFT_OUT: ()} if self.non_persistent else {}
+        if self.has_tensor_meta or any(f.is_tensor or f.container for f in self.non_persistent):
+            self.hidden[ANCHOR] = None
+        self.names = (*(field.name for field in fields), *self.hidden)
+        single = {ANCHOR, *(field.name for field in fields if field.is_tensor)}
+        self.tensor_names = tuple(name for name in self.names if name in single)
+        # A container is among these, for its keys. Its items are found by `tensor_paths`.
+        self.static_names = tuple(name for name in self.names if name not in single)
+        self.tensor_holders = tuple(n for n in self.names if n in single or n in self.containers)
         self.transparent = transparent
-        self.inner = self.tensor_names[0]
+        self.inner = self.tensor_holders[0]
         # Whether `materialize` has been seen to return a value on another device than the fields'.
         self.changes_device = False
 
@@ -43,6 +67,9 @@ class WrapperSpec:
         # The steps of `dispatch/resolution.py` that apply, by an operator's id and by function.
         self.routes: dict[int, Any] = {}
         self.function_routes: dict[Any, Any] = {}
+
+    def field(self, name: str) -> Field:
+        return self.fields[self.names.index(name)]
 
     def defines(self, hook: Hook) -> bool:
         """Whether the class has this hook. One that it lacked may have been assigned since."""

@@ -15,8 +15,10 @@ from .. import _compat
 from .._core import fields, registry
 from ..errors import DefinitionError
 from . import autograd
+from .containers import ContainerAttribute
 from .encoded.meta_inference import decode
-from .spec import SPECS, WrapperSpec, enable_torch_function
+from .spec import SPECS, WrapperSpec, enable_torch_function, has_tensor_meta
+from .state_dict import watch_modules
 from .wrapper import Wrapper
 from .wrapper_base import WrapperBase
 
@@ -37,7 +39,7 @@ _DERIVED = {
 def tensor(cls: C, /) -> C: ...
 @overload
 def tensor(*, name: str | None = None) -> Callable[[C], C]: ...
-@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field,))
+@dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, fields.field))
 def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
     """Defines a wrapper tensor from the class's fields.
 
@@ -68,6 +70,10 @@ def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
     made._sk_fields = declared
     made.__signature__ = _signature(declared)
     made._sk_spec = spec = WrapperSpec(made, declared, transparent)
+    for field_name in spec.containers:
+        setattr(made, field_name, ContainerAttribute(field_name))
+    if spec.non_persistent:
+        watch_modules()
     spec.has_rules |= any(parent.has_rules for parent in parents)
     SPECS.append(spec)
     _compat.allow_foreach(made, like=torch.Tensor)
@@ -152,20 +158,42 @@ def _check_class(cls: Any) -> None:
         )
 
 
+def _check_field(cls: type, field: fields.Field, transparent: bool) -> None:
+    name = f"{cls.__name__}.{field.name}"
+    if field.mentions_tensor and not (field.is_tensor or field.container):
+        raise DefinitionError(
+            f"{name} has the type {field.type}, whose tensors a cast would miss.\nDeclare it as "
+            "torch.Tensor, as one list, tuple or dict of those, or as either or None."
+        )
+    if field.container and not hasattr(cls, "materialize"):
+        raise DefinitionError(
+            f"{name} is a container of tensors, which only an encoded wrapper can have.\n"
+            "Define materialize(self) to return the tensor that the fields stand for."
+        )
+    if field.keep_dtype and not (field.is_tensor or field.container):
+        raise DefinitionError(
+            f"{name} has keep_dtype=True, but is a static field, which no cast changes.\n"
+            "Remove keep_dtype=True, or declare it as torch.Tensor."
+        )
+    if transparent and field.is_tensor and (field.keep_dtype or not field.persistent):
+        option = "keep_dtype=True" if field.keep_dtype else "persistent=False"
+        raise DefinitionError(
+            f"{name} has {option}, but with no materialize it is the wrapper's own value.\n"
+            f"Remove {option}, or define materialize(self)."
+        )
+
+
 def _check_fields(cls: type, declared: tuple[fields.Field, ...], transparent: bool) -> None:
     name = cls.__name__
     tensors = [field for field in declared if field.is_tensor]
     for field in declared:
-        if field.mentions_tensor and not field.is_tensor:
-            raise DefinitionError(
-                f"{name}.{field.name} has the type {field.type}, whose tensors a cast would "
-                "miss.\nGive each tensor a field of type torch.Tensor or torch.Tensor | None."
-            )
-    if not tensors:
+        _check_field(cls, field, transparent)
+    if not (tensors or any(f.container for f in declared) or has_tensor_meta(cls, declared)):
         found = ", ".join(f"{f.name}: {getattr(f.type, '__name__', f.type)}" for f in declared)
         raise DefinitionError(
             f"{name} has no tensor field (its fields: {found or 'none'}).\n"
-            "Declare one, such as `elem: torch.Tensor`, or use @sk.parameter for data alone."
+            "Declare one, such as `elem: torch.Tensor`, define materialize(self) and "
+            "tensor_meta(self), or use @sk.parameter for data alone."
         )
     if not transparent:
         return

@@ -18,7 +18,7 @@ from .encoded.mutation import assign, default_reencode
 from .encoded.views import fully_dense
 from .wrapper_base import (
     WrapperBase,
-    field_values,
+    declared_values,
     is_encoded,
     is_traced,
     tensor_fields,
@@ -46,7 +46,10 @@ class Wrapper(WrapperBase):
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         if _compat.is_exporting():
-            _compat.export_construction(self, args, kwargs)
+            # A graph cannot hold None as an argument of a constructor.
+            unset = [field.name for field in self._sk_fields if field.default is None]
+            given = {k: v for k, v in kwargs.items() if v is not None or k not in unset}
+            _compat.export_construction(self, args, given)
 
     @classmethod
     def implements(cls, *ops: Any, differentiable: bool = False) -> Callable[[F], F]:
@@ -90,12 +93,12 @@ class Wrapper(WrapperBase):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._sk_spec.tensor_holders and not self._sk_under_construction:
+            return replace_field(self, name, value)
         if self._sk_on_assign is not None and name in self._sk_spec.static_names:
             self._sk_on_assign(with_fields(self, {name: value}))
         if name == "__dict__":
             self._sk_before_dict_assignment(value)
-        elif name in self._sk_spec.tensor_names and not self._sk_under_construction:
-            return replace_field(self, name, value)
         super().__setattr__(name, value)
         if name == "requires_grad":
             autograd.keep_gradient_encoded(self)
@@ -153,7 +156,7 @@ class Wrapper(WrapperBase):
         name = type(self).__name__
         with _compat.disable_current_modes(), torch.no_grad():
             if self._sk_base is None or is_traced(self):
-                parts = [f"{key}={value!r}" for key, value in field_values(self).items()]
+                parts = [f"{key}={value!r}" for key, value in declared_values(self).items()]
             else:
                 # The fields are those of the base, and say little about the view.
                 name, parts = f"view of {name}", [repr(fully_dense(self))]

@@ -14,6 +14,7 @@ import torch
 from .. import _compat
 from .._core.fields import Field
 from .._core.protocols import WrapperTensor
+from .containers import all_paths, nested, tensor_paths, update_fields
 from .spec import WrapperSpec, enable_torch_function
 
 Tensor = torch.Tensor
@@ -92,8 +93,15 @@ def is_lazy_view(value: object) -> TypeGuard[WrapperBase]:
 
 
 def field_values(w: WrapperBase) -> dict[str, Any]:
-    state = w.__dict__
-    return {name: state[name] for name in w._sk_spec.names}
+    """All the fields as the wrapper holds them, with containers taken apart."""
+    state, spec = w.__dict__, w._sk_spec
+    names = all_paths(spec, state) if spec.containers else spec.names
+    return {name: state[name] for name in names}
+
+
+def declared_values(w: WrapperBase) -> dict[str, Any]:
+    """The fields as the constructor takes them."""
+    return nested(w._sk_spec, w.__dict__)
 
 
 def static_fields(w: WrapperBase) -> dict[str, Any]:
@@ -101,14 +109,22 @@ def static_fields(w: WrapperBase) -> dict[str, Any]:
     return {name: state[name] for name in w._sk_spec.static_names}
 
 
-def tensor_fields(w: WrapperBase) -> dict[str, Tensor]:
+def declared_statics(w: WrapperBase) -> dict[str, Any]:
+    """The static fields that the user has declared as such."""
     state = w.__dict__
-    return {name: state[name] for name in w._sk_spec.tensor_names if state[name] is not None}
+    return {f.name: state[f.name] for f in w._sk_spec.fields if not (f.is_tensor or f.container)}
+
+
+def tensor_fields(w: WrapperBase) -> dict[str, Tensor]:
+    """Each tensor by its path, which for an item of a container is such as `factors.0`."""
+    state, spec = w.__dict__, w._sk_spec
+    paths = tensor_paths(spec, state) if spec.containers else spec.tensor_names
+    return {path: state[path] for path in paths if state[path] is not None}
 
 
 def attributes_of(w: WrapperBase) -> dict[str, Any]:
     """What others have set on the wrapper."""
-    own = (*w._sk_spec.names, *BOOKKEEPING)
+    own = {*all_paths(w._sk_spec, w.__dict__), *BOOKKEEPING}
     return {name: value for name, value in w.__dict__.items() if name not in own}
 
 
@@ -186,7 +202,7 @@ def make_wrapper(
 
 
 def _holds_fakes(spec: WrapperSpec, values: Mapping[str, Any]) -> bool:
-    for name in spec.tensor_names:
+    for name in tensor_paths(spec, values) if spec.containers else spec.tensor_names:
         field = values[name]
         if type(field) is not Tensor and field is not None and is_traced(field):
             return True
@@ -238,6 +254,8 @@ def has_foreign_torch_function(cls: Any) -> bool:
 def with_fields(w: WrapperBase, changes: Mapping[str, Any]) -> WrapperBase:
     """A wrapper like `w`, without annotations, with some fields replaced by equivalent ones."""
     spec, values = w._sk_spec, {**field_values(w), **changes}
+    if spec.containers:
+        values = {path: values[path] for path in all_paths(spec, values)}
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
     return make_wrapper(spec, meta_of(w), values, w._sk_base)
@@ -310,7 +328,7 @@ def set_data_from(w: WrapperBase, other: WrapperBase) -> None:
     with _compat.DisableTorchDispatch(), _compat.DisableTorchFunctionSubclass():
         _compat.set_data(w, other)
     state = w.__dict__
-    state.update(field_values(other))
+    update_fields(w._sk_spec, state, field_values(other))
     state.pop("_sk_fields_with_history", None)
     state.pop("_sk_base", None)
     state.pop("_sk_storage", None)

@@ -174,6 +174,20 @@ class Rounded:
         return cls((dense / GRID).round().to(torch.int32), dense.new_full((1,), GRID))
 
 
+@sk.tensor(name="lifecycle.Factored")
+class Factored:
+    """Holds its tensors in a list."""
+
+    factors: list[torch.Tensor]
+
+    def materialize(self):
+        return self.factors[0] * self.factors[1]
+
+    @classmethod
+    def encode(cls, dense):
+        return cls(list(scaled_fields(dense).values()))
+
+
 @sk.tensor(name="lifecycle.ReadOnly")
 class ReadOnly:
     negated: torch.Tensor
@@ -259,6 +273,13 @@ STACKS = {
         names=MATRICES,
     ),
     "with gaps": encoded(Spaced.encode, names=("inner.weight", "head.weight")),
+    "container field": encoded(
+        Factored.encode,
+        Exposure(
+            lambda dense: {f"factors.{i}": t for i, t in enumerate(scaled_fields(dense).values())},
+            lambda fields, written: fields["factors.0"] * fields["factors.1"],
+        ),
+    ),
     "lossy": encoded(Rounded.encode, rounding=GRID / 2),
     "read-only": encoded(lambda dense: ReadOnly(-dense), writable=False),
     "transparent around encoded": encoded(

@@ -31,7 +31,7 @@ def decode(self):
             r"several tensor fields \(a, b\)(.|\n)*Define materialize",
         ),
         ({"a": Tensor | None}, {}, r"Bad\.a may be None"),
-        ({"a": Tensor, "more": list[Tensor]}, {"materialize": decode}, r"Bad\.more has the type"),
+        ({"a": Tensor, "more": set[Tensor]}, {"materialize": decode}, r"Bad\.more has the type"),
         ({"a": Tensor, "tags": list}, {"tags": []}, "default_factory"),
         ({"a": Tensor}, {"encode": classmethod(decode)}, "has encode but no materialize"),
         ({"a": Tensor}, {"materialize": decode, "encode": decode}, "Make it a classmethod"),

@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, NoReturn
 
 import torch
 
 from ... import _compat
-from ...errors import DefinitionError
-from ..spec import WrapperSpec
+from ...errors import ArgumentError, DefinitionError
+from ..containers import all_paths, tensors_among
+from ..spec import ANCHOR, LEFT_OUT, WrapperSpec
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
@@ -22,8 +23,10 @@ from ..wrapper_base import (
     make_wrapper,
     meta_of,
     tensor_fields,
+    with_fields,
     wrap_transparent,
 )
+from .declared_meta import declared_meta, make_anchor
 from .fallback_tracking import untracked
 
 Tensor = torch.Tensor
@@ -69,7 +72,7 @@ def shapeless(spec: WrapperSpec, values: Mapping[str, Any]) -> WrapperBase:
 
 
 def _devices(spec: WrapperSpec, values: Mapping[str, Any]) -> list[torch.device]:
-    tensors = [values[name] for name in spec.tensor_names if values.get(name) is not None]
+    tensors = tensors_among(spec, values).values()
     # A 0-d tensor may stay on the CPU beside tensors that are elsewhere.
     return [t.device for t in tensors if t.dim() or not t.is_cpu] or [_CPU]
 
@@ -81,10 +84,10 @@ def fields_device(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
 def _may_be_elsewhere(spec: WrapperSpec, values: Mapping[str, Any]) -> bool:
     """Whether only `materialize` can tell the device of the value, as with offloaded fields."""
     devices = _devices(spec, values)
-    if _META in devices:
+    if _META in devices or values.get(ANCHOR) is not None:
         return False
     named = [values[name] for name in spec.static_names if type(values[name]) is torch.device]
-    return spec.changes_device or len({*devices, *named}) > 1
+    return spec.changes_device or spec.has_tensor_meta or len({*devices, *named}) > 1
 
 
 def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
@@ -92,6 +95,71 @@ def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
     if _may_be_elsewhere(spec, values):
         return infer(spec, values).device
     return fields_device(spec, values)
+
+
+def anchored(
+    spec: WrapperSpec, values: Mapping[str, Any], device: torch.device | None = None
+) -> dict[str, Any]:
+    """The fields, with an anchor if and only if they have no other tensor.
+
+    A new anchor is on `device`, or else where `tensor_meta` says.
+    """
+    values = {**values, ANCHOR: None} if ANCHOR in spec.hidden else dict(values)
+    if spec.containers:
+        values = {path: values[path] for path in all_paths(spec, values)}
+    if tensors_among(spec, values):
+        return values
+    if device is None and spec.has_tensor_meta:
+        device = infer(spec, values).device
+    if device is None or ANCHOR not in spec.hidden:
+        raise ArgumentError(
+            f"Every tensor field of {spec.name} is None or empty, so it has no device.\n"
+            f"Pass at least one tensor, or define {spec.name}.tensor_meta(self)."
+        )
+    return values | {ANCHOR: make_anchor(device)}
+
+
+def _declared(w: WrapperBase) -> TensorMeta | None:
+    meta = declared_meta(w)
+    if meta is None:
+        return None
+    if w.is_meta or w.__dict__[ANCHOR] is not None:
+        return meta._replace(device=w.device)
+    # "cuda" becomes "cuda:0".
+    return (
+        meta if meta.device == w.device else meta._replace(device=make_anchor(meta.device).device)
+    )
+
+
+def without_fields(w: WrapperBase, names: Collection[str], fn: Callable[[Any], Tensor]) -> Any:
+    """`fn` of a wrapper that lacks these fields, or the name of the one that it asks for."""
+    spec, values = w._sk_spec, field_values(w) | {LEFT_OUT: ()}
+    partial = shapeless(spec, values) if w._sk_under_construction else with_fields(w, values)
+    for name in names:
+        del partial.__dict__[name]
+    try:
+        return fn(partial)
+    except AttributeError as error:
+        if error.name not in names:
+            raise
+        return error.name
+
+
+def raw_materialize(w: Any) -> Any:
+    return type(w).materialize.__wrapped__(w)
+
+
+def _materialize_entry(w: WrapperBase) -> Any:
+    """`materialize` for an entry of a state dict, whose defaults are not the values it had."""
+    dense = without_fields(w, w.__dict__[LEFT_OUT], raw_materialize)
+    if isinstance(dense, str):
+        name = w._sk_spec.name
+        raise ArgumentError(
+            f"This {name} is from a state dict, which has left out {name}.{dense}, and its value "
+            f"depends on that.\nLoad it into a model that has a {name} in its place, or remove "
+            "persistent=False."
+        )
+    return dense
 
 
 def decode(w: WrapperBase) -> Tensor:
@@ -102,6 +170,8 @@ def decode(w: WrapperBase) -> Tensor:
             f"{w._sk_spec.name}.materialize was replaced after @sk.tensor, so it has no gradient "
             "and cannot read a view.\nOverride it in a subclass."
         )
+    if w._sk_spec.non_persistent and w.__dict__[LEFT_OUT]:
+        materialize = _materialize_entry
     # Autocast would make the dtype of the value depend on where it is asked for.
     with _compat.DisableAutocast():
         if is_traced(w):
@@ -124,6 +194,8 @@ def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
     Those forget their devices, so where that matters it is run on fake tensors, which are slower.
     """
     w = shapeless(spec, values)
+    if spec.has_tensor_meta and (declared := _declared(w)) is not None:
+        return declared
     if any(map(_compat.is_fake, tensor_fields(w).values())):
         with untracked():
             return _dense_meta(decode(w))

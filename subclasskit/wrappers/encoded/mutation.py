@@ -18,11 +18,11 @@ from ..transparent import has_layer, move_outermost
 from ..wrapper_base import (
     WrapperBase,
     can_wrap,
+    declared_statics,
     is_empty,
     is_encoded,
     meta_of,
     set_data_from,
-    static_fields,
     tensor_fields,
     transparent_layers,
     unwrap_transparent,
@@ -33,6 +33,7 @@ from ..wrapper_base import (
     wrap_transparent,
 )
 from . import lossy_writes
+from .field_options import follows_casts, widened, with_options_of
 from .locking import Claim
 from .views import fully_dense, strided_copy
 
@@ -48,7 +49,7 @@ _SOURCES: dict[int, Tensor] = {}
 def default_reencode(self: Any, dense: Tensor) -> Any:
     """The wrapper whose fields a write leaves behind: by default, `encode(dense, **statics)`."""
     require_writable(self, "reencode")
-    statics = static_fields(self)
+    statics = declared_statics(self)
     if statics:
         taken = inspect.signature(self.encode).parameters
         if not any(p.kind is p.VAR_KEYWORD for p in taken.values()):
@@ -79,7 +80,8 @@ def encoded_like(w: WrapperBase, dense: Tensor) -> WrapperBase:
     if is_empty(dense) and (dense.shape, dense.dtype) == (w.shape, w.dtype):
         return w
     with torch.no_grad(), _compat.DisableAutocast():
-        new = w.reencode(dense.detach() if dense.requires_grad else dense)  # type: ignore[attr-defined]
+        given = widened(w, dense.detach() if dense.requires_grad else dense)
+        new = w.reencode(given)  # type: ignore[attr-defined]
     if not isinstance(new, WrapperBase) or new._sk_spec is not spec or new._sk_base is not None:
         raise DispatchError(
             f"Writing to {spec.name} encoded the new value as a {type(new).__name__}.\n"
@@ -90,7 +92,7 @@ def encoded_like(w: WrapperBase, dense: Tensor) -> WrapperBase:
             f"{spec.name} encoded a value of shape {tuple(dense.shape)} as one of shape "
             f"{tuple(new.shape)}.\nMake its encode and materialize agree."
         )
-    return with_meta(new, dtype=dense.dtype)
+    return with_meta(with_options_of(w, new, dense.dtype), dtype=dense.dtype)
 
 
 def mismatched_field(w: WrapperBase, new: WrapperBase) -> str | None:
@@ -109,6 +111,12 @@ def require_fit(w: WrapperBase, new: WrapperBase) -> None:
     name = mismatched_field(w, new)
     if name is not None:
         cls = w._sk_spec.name
+        if name in w._sk_spec.containers:
+            raise DispatchError(
+                f"A write would change the keys of {cls}.{name} from {w.__dict__[name]} to "
+                f"{new.__dict__[name]}, which its views and aliases would not see.\nDefine "
+                f"{cls}.reencode to keep them, or assign the new value to the wrapper's `.data`."
+            )
         raise DispatchError(
             f"A write would change {cls}.{name} from {_brief(w.__dict__[name])} to "
             f"{_brief(new.__dict__[name])}, which its views and aliases would not see.\n"
@@ -236,11 +244,6 @@ def _safe_to_store(
             if other in changed and _compat.memory_key(value) == _compat.memory_key(field):
                 safe[name] = value.clone()
     return safe
-
-
-def follows_casts(field: Tensor) -> bool:
-    """Whether a cast of the wrapper converts this field. An 8-bit float is a code, like an int."""
-    return field.dtype.itemsize > 1 and (field.is_floating_point() or field.is_complex())
 
 
 def converted(w: WrapperBase, value: Tensor) -> WrapperBase:

@@ -16,6 +16,7 @@ from ..._compat import callers
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors
 from ...errors import DispatchError
+from ..containers import field_of
 from ..spec import WrapperSpec
 from ..wrapper_base import (
     TensorMeta,
@@ -29,9 +30,11 @@ from ..wrapper_base import (
     with_fields,
     with_meta,
 )
+from .declared_meta import is_device
+from .field_options import follows_casts, with_unread_statics
 from .locking import Claim
 from .meta_inference import device_of, meta_tensor
-from .mutation import assign, follows_casts, mismatched_field, store
+from .mutation import assign, mismatched_field, store
 from .views import lazy_view, meta_view, view_from_meta
 
 Tensor = torch.Tensor
@@ -57,8 +60,8 @@ def _copied(w: WrapperBase, options: Kwargs, copy: Callable[..., Tensor]) -> Any
             return NotImplemented
         meta = meta._replace(stride=stride)
 
-    def field_dtype(field: Tensor) -> torch.dtype:
-        if dtype == w.dtype or not follows_casts(field):
+    def field_dtype(path: str, field: Tensor) -> torch.dtype:
+        if dtype == w.dtype or not follows_casts(field) or field_of(path) in spec.keep_dtype:
             return field.dtype
         if not field.is_complex():
             return dtype.to_real()
@@ -69,22 +72,15 @@ def _copied(w: WrapperBase, options: Kwargs, copy: Callable[..., Tensor]) -> Any
         return device if field.device == meta.device or device.type == "meta" else field.device
 
     spec, values = w._sk_spec, field_values(w)
-    values |= {n: copy(t, field_dtype(t), field_device(t)) for n, t in tensor_fields(w).items()}
+    values |= {n: copy(t, field_dtype(n, t), field_device(t)) for n, t in tensor_fields(w).items()}
     if device != meta.device:
-        values |= {n: device for n in spec.static_names if _is_device(values[n], meta.device)}
+        values |= {n: device for n in spec.static_names if is_device(values[n], meta.device)}
         # "cuda" has become "cuda:0" by now. A `materialize` that names its device has not moved.
         wanted, device = device, device_of(spec, values)
-        if not _is_device(wanted, device):
+        if not is_device(wanted, device):
             return NotImplemented
     base = base and base._replace(dtype=dtype, device=device)
     return make_wrapper(spec, meta._replace(dtype=dtype, device=device), values, base)
-
-
-def _is_device(value: object, device: torch.device) -> bool:
-    """Whether `value` names `device`, with or without its index."""
-    if not isinstance(value, torch.device) or value.type != device.type:
-        return False
-    return value.index is None or device.index in (None, value.index)
 
 
 def _spans(meta: TensorMeta, base: TensorMeta) -> bool:
@@ -125,7 +121,7 @@ def _copy(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     w, source = args[:2]
     if not isinstance(source, WrapperBase) or source._sk_spec is not w._sk_spec:
         return NotImplemented
-    if w.shape != source.shape or mismatched_field(w, source):
+    if w.shape != source.shape or mismatched_field(w, with_unread_statics(w, source)):
         return NotImplemented
     if w.dtype != source.dtype and not (w.is_floating_point() and source.is_floating_point()):
         return NotImplemented
@@ -183,7 +179,7 @@ def _is_set_to(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     w, other = args
     if not is_encoded(other) or other._sk_spec is not w._sk_spec or meta_of(w) != meta_of(other):
         return False
-    return all(t is other.__dict__[name] for name, t in tensor_fields(w).items())
+    return all(t is other.__dict__.get(name) for name, t in tensor_fields(w).items())
 
 
 # Their results alias their argument although their schemas do not say so; `kron` writes to one.

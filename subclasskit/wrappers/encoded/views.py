@@ -14,18 +14,22 @@ from ... import _compat
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors
 from ...errors import DispatchError
+from ..spec import ANCHOR
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
+    field_values,
     inner_of,
     is_empty,
     is_encoded,
+    is_traced,
     make_view,
     meta_of,
     view_base,
 )
+from .declared_meta import declared_meta, require_as_declared, traced_value
 from .locking import Claim
-from .meta_inference import decode, meta_tensor
+from .meta_inference import decode, meta_tensor, shapeless
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -44,7 +48,7 @@ def _value_of(w: WrapperBase) -> Tensor:
     if is_empty(w):
         return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
     base = view_base(w)
-    dense = decode(base)
+    dense = _decode_as_declared(base) if w._sk_spec.has_tensor_meta else decode(base)
     if dense.shape != base.shape:
         raise DispatchError(
             f"{w._sk_spec.name} has shape {tuple(base.shape)}, but its materialize now returns "
@@ -61,6 +65,19 @@ def _value_of(w: WrapperBase) -> Tensor:
     if is_encoded(dense):
         dense = strided_copy(dense, meta_of(base))
     return strided_view(dense, meta_of(w))
+
+
+def _decode_as_declared(w: WrapperBase) -> Tensor:
+    if w.__dict__[ANCHOR] is not None:
+        if w.is_meta:
+            return meta_tensor(meta_of(w))
+        if is_traced(w):
+            with _compat.traced_decoding():
+                return traced_value(w, value_of)
+    dense = decode(w)
+    if (declared := declared_meta(shapeless(w._sk_spec, field_values(w)))) is not None:
+        require_as_declared(w, declared, dense)
+    return dense
 
 
 def _laid_out(dense: Tensor, meta: TensorMeta) -> Tensor:

@@ -13,6 +13,7 @@ import torch
 from ... import _compat
 from ..._core import fields, registry
 from ..aliases import mark_traced
+from ..containers import item_attributes, tensor_paths
 from ..encoded.meta_inference import device_of, infer
 from ..spec import RULES, WrapperSpec
 from ..wrapper import Wrapper, extend_wrapper
@@ -68,7 +69,8 @@ def flatten(w: WrapperBase) -> tuple[list[str], Any]:
     if base is not None:
         meta = meta_of(w)
         view = (_order(base), base.dtype, meta.offset, meta.conj, meta.neg)
-    return list(tensor_fields(w)), (statics, w.dtype, view)
+    items = item_attributes(w._sk_spec, w.__dict__)
+    return [items.get(path, path) for path in tensor_fields(w)], (statics, w.dtype, view)
 
 
 def unflatten(
@@ -89,7 +91,8 @@ def _rebuilt(
     values = dict(zip(spec.static_names, statics, strict=True))
     if spec.transparent:
         return wrap_transparent(spec, inner[spec.inner], values)
-    values |= {name: inner.get(name) for name in spec.tensor_names}
+    items = item_attributes(spec, values)
+    values |= {path: inner.get(items.get(path, path)) for path in tensor_paths(spec, values)}
     _, dtype, view = context
     if view is None and (shape is None or stride is None):
         return make_wrapper(spec, infer(spec, values)._replace(dtype=dtype), values)

@@ -14,6 +14,7 @@ from ... import _compat
 from ..._core.op_schema import Args, Kwargs
 from ..._core.pytree import map_tensors, tensors_in
 from ...errors import DispatchError
+from ..containers import nested
 from ..dispatch.resolution import ABOVE, Step, register_steps
 from ..spec import enable_torch_function
 from ..wrapper import extend_wrapper
@@ -54,6 +55,7 @@ def _in_graph(t: Any) -> Any:
     for name, inner in tensor_fields(t).items():
         # An operator on a real tensor lifts it, and gives a fake one that export follows.
         values[name] = _in_graph(inner) if is_wrapper(inner) else torch.ops.aten.alias(inner)
+    values = nested(spec, values)
     given = {field.name: values[field.name] for field in spec.fields if field.init}
     # The function mode that records a construction is not active while its own call is handled.
     with _compat.export_function_mode():

@@ -15,6 +15,7 @@ import torch
 from ..._compat.callers import ShardRequest
 from ...errors import DispatchError
 from ..encoded import mutation
+from ..encoded.field_options import widened, with_options_of
 from ..encoded.meta_inference import map_leaves
 from ..encoded.views import fully_dense
 from ..wrapper_base import (
@@ -113,13 +114,13 @@ def _shape_with(w: WrapperBase, dim: int, rows: int) -> torch.Size:
 
 def _encoded(w: WrapperBase, dense: Tensor) -> WrapperBase:
     """`dense` in the class of `w`. A class's own `reencode` may count on the shape of `w`."""
-    new = mutation.default_reencode(w, dense)
+    new = mutation.default_reencode(w, widened(w, dense))
     if not isinstance(new, w._sk_spec.cls) or new.shape != dense.shape:
         raise DispatchError(f"it did not return a {w._sk_spec.name} of that shape")
-    values = field_values(new)
+    values = field_values(with_options_of(w, new, dense.dtype))
     # As after a write, a field that was a wrapper still is one.
     for name, old in tensor_fields(w).items():
-        if isinstance(old, WrapperBase) and values[name] is not None:
+        if isinstance(old, WrapperBase) and values.get(name) is not None:
             values[name] = mutation.converted(old, values[name])
     return make_wrapper(w._sk_spec, meta_of(new)._replace(dtype=dense.dtype), values)
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from ... import _compat
 from ..autograd import ENCODING_HOOK
+from ..containers import all_paths
 from ..wrapper import extend_wrapper
 from ..wrapper_base import BOOKKEEPING, WrapperBase
 
@@ -19,7 +20,7 @@ def exchange(w: WrapperBase, incoming: dict[str, Any]) -> None:
     if "_sk_swap" not in incoming:
         # This is the parameter. Its hooks travel in its old dict to the other object.
         outgoing["_sk_swap"] = _compat.hooks_of(w)
-        names = w._sk_spec.names
+        names = all_paths(w._sk_spec, outgoing)
         if all(name in outgoing for name in names):
             for name, value in outgoing.items():
                 if name not in names and name not in BOOKKEEPING:

@@ -1,4 +1,4 @@
-"""What a wrapper costs: for one operator, through a rule, compiled, and in memory."""
+"""What a wrapper costs: for one operator, through a rule, by rows, compiled, and in memory."""
 
 import copy
 import gc
@@ -44,6 +44,11 @@ def _(input, weight, bias=None):
     if bias is not None:
         out += bias
     return out.to(input.dtype)
+
+
+@sk.tensor(rowwise=True)
+class RowwiseInt8(Int8):
+    pass
 
 
 class ByHand(torch.Tensor):
@@ -122,6 +127,30 @@ def linear_rule():
         print(
             f"{rows:3} x {width:<4} ours {a:6.1f}  torchao {b:6.1f}  {a / b:.2f}x {verdict(a <= b)}"
         )
+
+
+def by_rows():
+    def table(cls, rows):
+        codes = torch.randint(-127, 128, (rows, 1024), dtype=torch.int8, device=device())
+        return cls(codes, torch.rand(rows, 1, device=device()))
+
+    row, ids = torch.randn(1024, device=device()), torch.arange(0, 256, 8, device=device())
+    calls = {
+        "one-row write": lambda w: lambda: w.__setitem__(100, row),
+        "lookup of 32": lambda w: lambda: F.embedding(ids, w),
+    }
+    print("\nA row-wise int8 table, in microseconds. Target: 65,536 rows within 1.5x of 256.")
+    tables = {rows: table(RowwiseInt8, rows) for rows in (65_536, 256)}
+    for name, call in calls.items():
+        a, b = (
+            seconds * 1e6 for seconds in compare({n: call(w) for n, w in tables.items()}).values()
+        )
+        print(f"{name:14} large {a:6.1f}  small {b:6.1f}  {a / b:.2f}x {verdict(a <= 1.5 * b)}")
+
+    print("A one-row write to 4,096 x 1,024. Target: 50x faster than undeclared.")
+    work = {cls: calls["one-row write"](table(cls, 4096)) for cls in (RowwiseInt8, Int8)}
+    a, b = (seconds * 1e6 for seconds in compare(work).values())
+    print(f"row-wise {a:6.1f}  undeclared {b:8.1f}  {b / a:.0f}x {verdict(b >= 50 * a)}")
 
 
 def training_step(model, x, compiled):
@@ -205,5 +234,6 @@ if __name__ == "__main__":
     print(machine())
     operators()
     linear_rule()
+    by_rows()
     compiled_step()
     memory()

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import re
+from dataclasses import MISSING
 from pathlib import Path
 
 import pytest
@@ -38,7 +39,7 @@ def test_it_lists_exactly_the_exports():
 @pytest.mark.parametrize("name", ENTRIES)
 def test_signature_is_the_real_one(name):
     if ENTRIES[name]:
-        written = eval(f"lambda {ENTRIES[name][1:-1]}: None", {"torch": torch})
+        written = eval(f"lambda {ENTRIES[name][1:-1]}: None", {"torch": torch, "MISSING": MISSING})
         assert parameters(written) == real_parameters(name)
     else:
         # Only a class that users never call may go without one.

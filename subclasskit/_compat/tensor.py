@@ -20,6 +20,7 @@ functionalize_unsafe_set: Callable[[Any, Any], None] = bind(lambda: torch._funct
 set_throw_on_mutable_data_ptr = bind(lambda: torch._C._set_throw_on_mutable_data_ptr)
 set_conj = bind(lambda: torch._C._set_conj)
 set_neg = bind(lambda: torch._C._set_neg)
+assert_async = bind(lambda: torch._assert_async)
 neg_view = bind(lambda: torch._neg_view)
 is_functorch_wrapped = bind(lambda: torch._C._functorch.is_functorch_wrapped_tensor)
 set_data: Callable[[Any, Any], None] = bind(lambda: torch._C.TensorBase.data.__set__)  # type: ignore[attr-defined]
@@ -140,6 +141,11 @@ def is_fake(tensor: torch.Tensor) -> bool:
 def fake_tensor_mode() -> Any:
     """A new mode whose factories make tensors with a device and no memory, and run no kernel."""
     return torch._subclasses.FakeTensorMode(allow_fallback_kernels=False)
+
+
+def is_below_functionalization(tensor: torch.Tensor) -> bool:
+    """Whether it is a tracer's stand-in whose writes go into the graph as they are."""
+    return isinstance(tensor, torch._subclasses.fake_tensor.FakeTensor)
 
 
 def has_values(tensor: torch.Tensor) -> bool:

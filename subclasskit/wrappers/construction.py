@@ -16,6 +16,7 @@ from ..errors import ArgumentError, DefinitionError
 from . import autograd
 from .containers import field_of, flattened, taken_apart, tensors_among, update_fields
 from .encoded.meta_inference import anchored, shapeless
+from .encoded.rowwise_views import row_slice
 from .spec import ANCHOR, LEFT_OUT, WrapperSpec
 from .wrapper_base import (
     WrapperBase,
@@ -114,6 +115,9 @@ def replace_field(w: WrapperBase, name: str, value: Any) -> None:
             f"{spec.name}.{name} was assigned a tensor that requires grad, which no gradient would "
             f"reach.\nBuild a new {spec.name} from it, use sk.expose, or assign its `.detach()`."
         )
+    if w._sk_base is not None and (rows := row_slice(w)) is not None:
+        # The slice has shown only its own rows of each field, and that is what is replaced.
+        set_data_from(w, rows)
     if ANCHOR in spec.hidden or spec.containers:
         changes = anchored(spec, field_values(w) | changes, w.device)
     if name in changes.get(LEFT_OUT, ()):

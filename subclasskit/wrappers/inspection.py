@@ -8,9 +8,10 @@ import torch
 
 from ..errors import ArgumentError
 from .containers import nested, read_only
+from .encoded.rowwise_views import row_slice
 from .spec import WrapperSpec
 from .wrapper import Wrapper
-from .wrapper_base import WrapperBase, field_values, tensor_fields, view_base
+from .wrapper_base import WrapperBase, field_values, tensor_fields
 
 
 def _require_tensor(t: object, caller: str) -> None:
@@ -37,12 +38,16 @@ def layers(t: torch.Tensor) -> list[type]:
 
 
 def fields_of(t: torch.Tensor) -> dict[str, Any]:
-    """The fields of the outermost wrapper, by name. Those of a lazy view are its base's."""
+    """The fields of the outermost wrapper, by name.
+
+    Those of a lazy view are its base's, except that a row-wise wrapper's slice has only its rows.
+    """
     if not isinstance(t, WrapperBase):
         raise ArgumentError(
             f"sk.fields_of: `t` is a {type(t).__name__}.\nPass an instance of an @sk.tensor class."
         )
-    return _as_declared(t._sk_spec, field_values(view_base(t)))
+    rows = None if t._sk_base is None else row_slice(t)
+    return _as_declared(t._sk_spec, field_values(t if rows is None else rows))
 
 
 def _as_declared(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,8 @@ aten = torch.ops.aten
 # Fields that only some classes have, and that the user never sees: an empty tensor for a wrapper
 # that has no other, and the names of the fields whose values a state dict has left out.
 ANCHOR, LEFT_OUT = "_sk_anchor", "_sk_left_out"
+# A slice of a row-wise wrapper shows sliced fields, and has those of its base under this prefix.
+BASE_PREFIX = "_sk_base_"
 
 RULES = RuleTable()
 LINEAR = aten.linear.default
@@ -35,7 +37,9 @@ def has_tensor_meta(cls: type, fields: tuple[Field, ...]) -> bool:
 class WrapperSpec:
     """The fields and hooks of one `@sk.tensor` class, and what dispatch has cached for it."""
 
-    def __init__(self, cls: Any, fields: tuple[Field, ...], transparent: bool) -> None:
+    def __init__(
+        self, cls: Any, fields: tuple[Field, ...], transparent: bool, rowwise: bool
+    ) -> None:
         self.cls = cls
         self.name: str = cls.__name__
         self.fields = fields
@@ -55,6 +59,8 @@ class WrapperSpec:
         self.tensor_holders = tuple(n for n in self.names if n in single or n in self.containers)
         self.transparent = transparent
         self.inner = self.tensor_holders[0]
+        self.rowwise = rowwise
+        self.shared_names = tuple(field.name for field in fields if field.shared)
         # Whether `materialize` has been seen to return a value on another device than the fields'.
         self.changes_device = False
 

@@ -17,6 +17,8 @@ from ..errors import DefinitionError
 from . import autograd
 from .containers import ContainerAttribute
 from .encoded.meta_inference import decode
+from .encoded.rowwise_fields import check_declaration
+from .encoded.rowwise_views import add_field_attributes
 from .spec import SPECS, WrapperSpec, enable_torch_function, has_tensor_meta
 from .state_dict import watch_modules
 from .wrapper import Wrapper
@@ -38,21 +40,27 @@ _DERIVED = {
 @overload
 def tensor(cls: C, /) -> C: ...
 @overload
-def tensor(*, name: str | None = None) -> Callable[[C], C]: ...
+def tensor(*, name: str | None = None, rowwise: bool | None = None) -> Callable[[C], C]: ...
 @dataclass_transform(eq_default=False, field_specifiers=(dataclasses.field, fields.field))
-def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
+def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None = None) -> Any:
     """Defines a wrapper tensor from the class's fields.
 
     With one tensor field and no `materialize` it is transparent: operators run on that field and
     their results are wrapped again. With `materialize` it is encoded, and stands for the tensor
     which that returns. `name` is what checkpoints call the class; by default, its import path.
+
+    `rowwise=True` declares that each vector along the last dimension is encoded alone, so that
+    slices, lookups and writes touch only their rows. By default a subclass is as its parent.
     """
     if cls is None:
-        return functools.partial(tensor, name=name)
+        return functools.partial(tensor, name=name, rowwise=rowwise)
     _check_class(cls)
     declared = fields.declared(cls, _RESERVED)
     transparent = not hasattr(cls, "materialize")
     _check_fields(cls, declared, transparent)
+    if rowwise is None:
+        rowwise = hasattr(cls, "_sk_spec") and cls._sk_spec.rowwise
+    check_declaration(cls, declared, rowwise)
 
     made: Any = cls
     if not issubclass(cls, Wrapper):
@@ -69,11 +77,13 @@ def tensor(cls: Any = None, /, *, name: str | None = None) -> Any:
     parents = [base._sk_spec for base in made.__mro__[1:] if "_sk_spec" in vars(base)]
     made._sk_fields = declared
     made.__signature__ = _signature(declared)
-    made._sk_spec = spec = WrapperSpec(made, declared, transparent)
+    made._sk_spec = spec = WrapperSpec(made, declared, transparent, rowwise)
     for field_name in spec.containers:
         setattr(made, field_name, ContainerAttribute(field_name))
     if spec.non_persistent:
         watch_modules()
+    if rowwise:
+        add_field_attributes(spec)
     spec.has_rules |= any(parent.has_rules for parent in parents)
     SPECS.append(spec)
     _compat.allow_foreach(made, like=torch.Tensor)

@@ -111,6 +111,11 @@ def scaled_fields(dense):
     return {"unit": dense / 2, "scale": dense.new_full((*dense.shape[:-1], 1), 2.0)}
 
 
+@sk.tensor(name="lifecycle.ScaledRows", rowwise=True)
+class ScaledRows(Scaled):
+    """Is sliced, looked up and written through its fields."""
+
+
 @sk.tensor(name="lifecycle.Signed")
 class Signed:
     """Has a field that is not floating, and a rule that agrees with the dense value."""
@@ -263,6 +268,7 @@ STACKS = {
     "two transparent": Stack(lambda dense: Tagged(Audited(dense))),
     "function rule": Stack(Shifted, names=("norm.weight",), shift=SHIFT),
     "encoded": encoded(Scaled.encode, scaled_exposure()),
+    "row-wise": encoded(ScaledRows.encode, scaled_exposure()),
     "encoded with a rule": encoded(Signed.encode, names=MATRICES),
     "transposed": encoded(
         Columns.encode,

@@ -17,7 +17,7 @@ from ..._core.pytree import tensors_in
 from ..._core.rules import name_of
 from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
-from ..encoded import fallback, structural_ops
+from ..encoded import fallback, rowwise_ops, rowwise_writes, structural_ops
 from ..encoded.locking import Claim
 from ..saved_versions import track_fields
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec, clear_routes
@@ -107,6 +107,8 @@ STEPS: tuple[Step, ...] = (
     Step("rule",           GENERAL, _may_find_rule,                      operator_rule, True),
     Step("linear rule",    GENERAL, _may_be_linear,                      linear_rule, True),
     Step("autocast copy",  GENERAL, steps.is_cast_for_rules,             steps.autocast_copy),
+    Step("row operator",   GENERAL, rowwise_ops.applies,                 rowwise_ops.run),
+    Step("row write",      GENERAL, rowwise_writes.applies,              rowwise_writes.run),
     Step("structural",     GENERAL, lambda c, op: not c.transparent,     structural_ops.run),
     Step("decomposition",  GENERAL, lambda c, op: op.decompose,          steps.decompose),
     Step("dispatch hook",  GENERAL, _has_hook,                           dispatch_hook, True),

@@ -17,6 +17,7 @@ from .. import autograd
 from ..aliases import mark_alias, running, writing_through_casts
 from ..encoded.fallback_tracking import report_fallback
 from ..encoded.meta_inference import infer, meta_tensor
+from ..encoded.rowwise_views import narrowed
 from ..encoded.structural_ops import UNDECLARED_VIEWS
 from ..encoded.views import is_transposed, transposed, value_of
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec
@@ -38,6 +39,7 @@ from ..wrapper_base import (
 )
 from .dense_gradient import FunctionCall, warn_not_followed, with_dense_gradient
 from .overload_matching import is_composite
+from .row_operands import with_row_slices
 
 Tensor = torch.Tensor
 
@@ -57,6 +59,9 @@ def try_rules(
     `dispatched` holds the arguments of the operator that the call was recovered from, if any.
     """
     operands = tensors_in(args, kwargs)
+    if any(map(is_lazy_view, operands)):
+        args, kwargs = with_row_slices(key, schema, args, kwargs)
+        operands = tensors_in(args, kwargs)
     present = _classes_of(operands)
     if not RULES.ranked(key, present):
         return NotImplemented
@@ -269,10 +274,11 @@ def linear_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs)
         return NotImplemented
     if any(scale != 1 for scale in kwargs.values()):
         return NotImplemented
-    weight = _transposed_from(right)
+    part = narrowed(right)
+    weight = _transposed_from(part)
     if weight is None or (x.dim() == 3 and x.shape[0] != right.shape[0]):
         return NotImplemented
-    mark_alias(weight, right, temporary=right._sk_base is not None)
+    mark_alias(weight, right, temporary=part is right and right._sk_base is not None)
     # `linear` takes one bias for each output; `addmm` takes anything that broadcasts.
     extra = bias is not None and bias.shape != weight.shape[:1]
     out = try_rules(LINEAR, schema_of(LINEAR), (x, weight, None if extra else bias), {}, None, args)

@@ -18,6 +18,7 @@ from ...errors import DispatchError
 from .. import autograd
 from ..aliases import mark_alias
 from ..encoded import structural_ops
+from ..encoded.rowwise_views import row_slice
 from ..saved_versions import track_fields
 from ..spec import LINEAR, RULES, WrapperSpec
 from ..transparent import merged_statics, move_outermost, sort_layers
@@ -184,7 +185,9 @@ def _is_better_left_to_dispatch(
 ) -> bool:
     """Dispatch finds `linear` again in `t` and `addmm`, below autograd and after autocast."""
     x, weight = unwrap_transparent(args[0]), unwrap_transparent(args[1])
-    if not is_encoded(weight) or weight._sk_base is not None or weight.dim() != 2:
+    if not is_encoded(weight) or weight.dim() != 2:
+        return False
+    if weight._sk_base is not None and row_slice(weight) is None:
         return False
     # A mode must see the same operators whether or not autograd is recording.
     if not _compat.user_modes():

@@ -40,7 +40,7 @@ _READS_METADATA = frozenset(
     + [f"aten::new_{kind}" for kind in ("empty", "empty_strided", "zeros", "ones", "full")]
 )
 # These never read what they overwrite, so a wrapper from `to_empty` need not be decoded.
-_OVERWRITES = frozenset(f"aten::{name}_" for name in ("copy", "fill", "zero", "uniform", "normal"))
+OVERWRITES = frozenset(f"aten::{name}_" for name in ("copy", "fill", "zero", "uniform", "normal"))
 # These address their argument's memory directly, so it must lie as the wrapper says.
 _READS_MEMORY = frozenset(["aten::as_strided_copy", "aten::as_strided_scatter"])
 
@@ -58,7 +58,7 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
         if not is_encoded(t):
             return t
         if schema.qualified_name in _READS_METADATA:
-            return _blank(t)
+            return blank(t)
         if schema.qualified_name in _READS_MEMORY:
             return strided_view(_private_copy(view_base(t)), meta_of(t))
         return value_of(t)
@@ -66,7 +66,7 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     return schema.call(*map_tensors(dense, args), **map_tensors(dense, kwargs))
 
 
-def _blank(w: WrapperBase) -> Tensor:
+def blank(w: WrapperBase) -> Tensor:
     # Over another library's tensor the value may be of that class too, and only decoding tells.
     if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaf_tensors(w, through=WrapperBase)):
         return _private_copy(w)
@@ -97,8 +97,8 @@ def _write(
         key, base = _identity(w), view_base(w)
         if key not in bases:
             alone = base is w and sum(_identity(other) == key for other in operands) == 1
-            unread = alone and schema.qualified_name in _OVERWRITES
-            bases[key] = base, _blank(w) if unread else _private_copy(base)
+            unread = alone and schema.qualified_name in OVERWRITES
+            bases[key] = base, blank(w) if unread else _private_copy(base)
 
     replacements: dict[int, Tensor] = {}
     for w in operands:

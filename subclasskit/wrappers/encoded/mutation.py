@@ -14,6 +14,7 @@ from ..._core import fields
 from ..._core.pytree import leaf_tensors
 from ..._core.transaction import Step, Transaction
 from ...errors import DispatchError
+from ..containers import field_of
 from ..transparent import has_layer, move_outermost
 from ..wrapper_base import (
     WrapperBase,
@@ -49,12 +50,20 @@ _SOURCES: dict[int, Tensor] = {}
 def default_reencode(self: Any, dense: Tensor) -> Any:
     """The wrapper whose fields a write leaves behind: by default, `encode(dense, **statics)`."""
     require_writable(self, "reencode")
-    statics = declared_statics(self)
-    if statics:
-        taken = inspect.signature(self.encode).parameters
+    return _encode(self, dense, {})
+
+
+def _encode(w: Any, dense: Tensor, shared: Mapping[str, Tensor]) -> Any:
+    offered = declared_statics(w) | {name: getattr(w, name) for name in map(field_of, shared)}
+    if offered or w._sk_spec.shared_names:
+        taken = inspect.signature(w.encode).parameters
+        # A write to every row leaves `encode` free to choose a shared field, if it can.
+        for name in w._sk_spec.shared_names:
+            if name in taken and taken[name].default is inspect.Parameter.empty:
+                offered[name] = getattr(w, name)
         if not any(p.kind is p.VAR_KEYWORD for p in taken.values()):
-            statics = {name: value for name, value in statics.items() if name in taken}
-    return self._sk_spec.cls.encode(dense, **statics)
+            offered = {name: value for name, value in offered.items() if name in taken}
+    return w._sk_spec.cls.encode(dense, **offered)
 
 
 def is_writable(w: WrapperBase) -> bool:
@@ -74,14 +83,20 @@ def require_writable(w: WrapperBase, writer: object) -> None:
         )
 
 
-def encoded_like(w: WrapperBase, dense: Tensor) -> WrapperBase:
-    """`dense` in the encoding of `w`, which is no lazy view, with the metadata of `dense`."""
+def encoded_like(
+    w: WrapperBase, dense: Tensor, shared: Mapping[str, Tensor] | None = None
+) -> WrapperBase:
+    """`dense` in the encoding of `w`, which is no lazy view, with the metadata of `dense`.
+
+    `encode` is offered the `shared` fields, which it is to keep.
+    """
     spec = w._sk_spec
     if is_empty(dense) and (dense.shape, dense.dtype) == (w.shape, w.dtype):
         return w
     with torch.no_grad(), _compat.DisableAutocast():
         given = widened(w, dense.detach() if dense.requires_grad else dense)
-        new = w.reencode(given)  # type: ignore[attr-defined]
+        kept = None if has_own_reencode(w) else shared
+        new = _encode(w, given, kept) if kept else w.reencode(given)  # type: ignore[attr-defined]
     if not isinstance(new, WrapperBase) or new._sk_spec is not spec or new._sk_base is not None:
         raise DispatchError(
             f"Writing to {spec.name} encoded the new value as a {type(new).__name__}.\n"
@@ -156,8 +171,8 @@ def _steps_to_store(w: WrapperBase, new: WrapperBase, non_blocking: bool) -> Ite
         changed = _safe_to_store(w, held, changed)
     for name, value in changed.items():
         old = held[name]
-        fits = _fits(value, old)
-        if id(old) in _BORROWED and not fits:
+        same = fits(value, old)
+        if id(old) in _BORROWED and not same:
             raise DispatchError(
                 f"A write would make {w._sk_spec.name}.{name} {value.dtype} of shape "
                 f"{tuple(value.shape)}, but it is exposed as {old.dtype} of shape "
@@ -167,7 +182,7 @@ def _steps_to_store(w: WrapperBase, new: WrapperBase, non_blocking: bool) -> Ite
             # `copy_` needs as many stored elements, and assigning its `.data` does nothing.
             yield old.resize_as_sparse_, value
             yield old.copy_, value
-        elif fits and (id(old) in _BORROWED or not _is_expanded(old)):
+        elif same and (id(old) in _BORROWED or not is_expanded(old)):
             yield old.copy_, _ready_to_copy(old, value), non_blocking
         elif isinstance(old, WrapperBase):
             yield set_data_from, old, converted(old, value.to(old.device, copy=True))
@@ -175,6 +190,11 @@ def _steps_to_store(w: WrapperBase, new: WrapperBase, non_blocking: bool) -> Ite
             yield _compat.set_data, old, fully_dense(value).to(old.device, copy=True)
         if id(old) in _SOURCES:
             yield _copy_to_source, old
+
+
+def steps_after_store(w: WrapperBase) -> list[Step]:
+    """What has to follow a change to the fields of `w` that was made through views of them."""
+    return [(_copy_to_source, t) for t in tensor_fields(w).values() if id(t) in _SOURCES]
 
 
 def _ready_to_copy(field: Tensor, value: Tensor) -> Tensor:
@@ -190,13 +210,13 @@ def _ready_to_copy(field: Tensor, value: Tensor) -> Tensor:
     return new
 
 
-def _fits(value: Tensor, field: Tensor) -> bool:
+def fits(value: Tensor, field: Tensor) -> bool:
     # Casting the wrapper changes the precision of a field; any other change is the encoding's.
     alike = field.dtype == value.dtype or (follows_casts(field) and follows_casts(value))
     return alike and field.shape == value.shape
 
 
-def _is_expanded(field: Tensor) -> bool:
+def is_expanded(field: Tensor) -> bool:
     """`copy_` refuses such a tensor, since its elements share memory."""
     if not can_wrap(field) or field.is_contiguous():
         return False

@@ -30,6 +30,7 @@ from ..wrapper_base import (
 from .declared_meta import declared_meta, require_as_declared, traced_value
 from .locking import Claim
 from .meta_inference import decode, meta_tensor, shapeless
+from .rowwise_views import narrowed
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -47,6 +48,8 @@ def value_of(w: WrapperBase) -> Tensor:
 def _value_of(w: WrapperBase) -> Tensor:
     if is_empty(w):
         return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
+    if w._sk_spec.rowwise:
+        w = narrowed(w)
     base = view_base(w)
     dense = _decode_as_declared(base) if w._sk_spec.has_tensor_meta else decode(base)
     if dense.shape != base.shape:

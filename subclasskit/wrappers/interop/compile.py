@@ -15,7 +15,7 @@ from ..._core import fields, registry
 from ..aliases import mark_traced
 from ..containers import item_attributes, tensor_paths
 from ..encoded.meta_inference import device_of, infer
-from ..spec import RULES, WrapperSpec
+from ..spec import BASE_PREFIX, RULES, WrapperSpec
 from ..wrapper import Wrapper, extend_wrapper
 from ..wrapper_base import (
     TensorMeta,
@@ -70,7 +70,8 @@ def flatten(w: WrapperBase) -> tuple[list[str], Any]:
         meta = meta_of(w)
         view = (_order(base), base.dtype, meta.offset, meta.conj, meta.neg)
     items = item_attributes(w._sk_spec, w.__dict__)
-    return [items.get(path, path) for path in tensor_fields(w)], (statics, w.dtype, view)
+    prefix = BASE_PREFIX if base is not None and w._sk_spec.rowwise else ""
+    return [items.get(path, prefix + path) for path in tensor_fields(w)], (statics, w.dtype, view)
 
 
 def unflatten(
@@ -91,6 +92,7 @@ def _rebuilt(
     values = dict(zip(spec.static_names, statics, strict=True))
     if spec.transparent:
         return wrap_transparent(spec, inner[spec.inner], values)
+    inner = {name.removeprefix(BASE_PREFIX): t for name, t in inner.items()}
     items = item_attributes(spec, values)
     values |= {path: inner.get(items.get(path, path)) for path in tensor_paths(spec, values)}
     _, dtype, view = context

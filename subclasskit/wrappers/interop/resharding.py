@@ -17,6 +17,8 @@ import torch
 from ... import _compat
 from ..._core.pytree import leaf_tensors
 from ..encoded.meta_inference import map_leaves
+from ..encoded.rowwise_fields import same_encoding
+from ..encoded.rowwise_views import row_slice
 from ..encoded.views import fully_dense
 from ..wrapper_base import WrapperBase, meta_of, view_base
 
@@ -92,6 +94,10 @@ def copy_exactly(target: WrapperBase, source: WrapperBase) -> bool:
 
     A distributed checkpoint is loaded by such copies when the number of ranks has changed.
     """
+    rows, given = row_slice(target), row_slice(source)
+    if rows is not None and given is not None and same_encoding(rows, given):
+        # The write to a row-wise wrapper is exact already, and needs no search.
+        return False
     into, origin = view_base(target), view_base(source)
     if (target.shape, target.dtype) != (source.shape, source.dtype) or not target.numel():
         return False

@@ -22,6 +22,7 @@ from .modes import (
     wrapping,
 )
 from .parameters import annotations_of, combine, parameter, register, strip
+from .serialization.json_codec import register_value
 from .serialization.load import load
 from .serialization.manifest import Manifest, manifest
 from .serialization.save import save
@@ -86,6 +87,7 @@ __all__ = [
     "preserve",
     "recover_state_dict",
     "register",
+    "register_value",
     "save",
     "stop_gradient",
     "strict",

@@ -17,6 +17,9 @@ global_module_registration_hooks = bind(lambda: nn.modules.module._global_module
 # The attributes under which `torch.compile` and `checkpoint_wrapper` hold a module.
 WRAPPED_MODULE_KEYS = ("_orig_mod", "_checkpoint_wrapped_module")
 
+# Our hooks of a state dict go under this key, which no `RemovableHandle` has.
+_OWN_HOOK = -1
+
 
 def tensor_table(module: nn.Module, of_parameters: bool) -> dict[str, Any]:
     return module._parameters if of_parameters else module._buffers
@@ -33,11 +36,26 @@ def is_persistent(module: nn.Module, buffer: str) -> bool:
 def customizes_state_dict(module: nn.Module) -> bool:
     cls = type(module)
     return bool(
-        module._state_dict_hooks
+        len(module._state_dict_hooks) > (_OWN_HOOK in module._state_dict_hooks)
         or module._state_dict_pre_hooks
         or cls._save_to_state_dict is not nn.Module._save_to_state_dict
         or cls.state_dict is not nn.Module.state_dict
     )
+
+
+def set_state_dict_hooks(
+    module: nn.Module, after_saving: Callable[..., None], before_loading: Callable[..., None]
+) -> None:
+    """Registers each hook in place of our earlier one, and nearest to the module's own code."""
+    saving, loading = module._state_dict_hooks, module._load_state_dict_pre_hooks
+    saving[_OWN_HOOK], loading[_OWN_HOOK] = after_saving, before_loading
+    if len(saving) > 1:
+        saving.move_to_end(_OWN_HOOK, last=False)  # type: ignore[attr-defined]
+
+
+def remove_state_dict_hooks(module: nn.Module) -> None:
+    module._state_dict_hooks.pop(_OWN_HOOK, None)
+    module._load_state_dict_pre_hooks.pop(_OWN_HOOK, None)
 
 
 def load_post_hooks(module: nn.Module) -> list[Callable[..., Any]]:

@@ -175,6 +175,12 @@ _TAKE_SUBCLASSES = {
 }
 
 
+def is_dtensor_class(cls: type) -> bool:
+    """Without importing DTensor, which is slow."""
+    named = (base for base in cls.__mro__ if base.__name__ == "DTensor")
+    return any(base.__module__.startswith("torch.distributed.") for base in named)
+
+
 def dispatch_takes_subclasses(cls: type) -> bool:
     return f"{cls.__module__}.{cls.__qualname__}" in _TAKE_SUBCLASSES
 

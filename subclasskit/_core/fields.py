@@ -16,6 +16,7 @@ from typing import Any
 import torch
 
 from ..errors import ArgumentError, DefinitionError
+from . import registered_values
 from .pytree import children
 
 _OPTIONS_KEY = "subclasskit"
@@ -256,7 +257,8 @@ def bind(
 def equal(a: Any, b: Any, *, exact: bool = False, tensors_by_identity: bool = False) -> bool:
     """Whether two field values are the same. NaN equals NaN, and a tensor may be on any device.
 
-    With `exact` the types must be the same too, and dataclasses are compared field by field.
+    With `exact` the types must be the same too, and dataclasses are compared field by field,
+    and registered values by their state.
     With `tensors_by_identity` no values are read: a tensor or an array equals only itself.
     """
     if a is b:
@@ -268,6 +270,9 @@ def equal(a: Any, b: Any, *, exact: bool = False, tensors_by_identity: bool = Fa
     same_type = type(a) is type(b)
     if exact and not same_type:
         return False
+    if exact and type(a) in registered_values.BY_CLASS:
+        a, b = (registered_values.to_state(value, "A field")[1] for value in (a, b))
+        return equal(a, b, exact=True, tensors_by_identity=tensors_by_identity)
     is_record = isinstance(a, list | tuple) or (exact and dataclasses.is_dataclass(a))
     if (same_type and is_record) or (isinstance(a, Mapping) and isinstance(b, Mapping)):
         ours, theirs = children(a), children(b)

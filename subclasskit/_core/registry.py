@@ -16,7 +16,7 @@ _CLASSES: dict[str, type] = {}
 _ENTRIES: dict[type, tuple[str, Kind]] = {}
 
 
-def _location(cls: type) -> str:
+def location(cls: type) -> str:
     # A spawned process runs the main script under another name.
     module = "__main__" if cls.__module__ == "__mp_main__" else cls.__module__
     return f"{module}.{cls.__qualname__}"
@@ -31,16 +31,16 @@ def add(cls: type, kind: Kind, name: str | None = None) -> None:
         raise DefinitionError(
             f"The name of {cls.__name__} is {name!r}.\nPass a string that is not empty."
         )
-    name = name or _location(cls)
+    name = name or location(cls)
     holder = _CLASSES.get(name)
-    if holder is not None and _location(holder) != _location(cls):
+    if holder is not None and location(holder) != location(cls):
         raise DefinitionError(
-            f"{_location(cls)} asks for the name {name!r}, which {_location(holder)} has.\n"
+            f"{location(cls)} asks for the name {name!r}, which {location(holder)} has.\n"
             "Checkpoints find a class by its name, so give one of them another."
         )
     _CLASSES[name] = cls
     _ENTRIES[cls] = (name, kind)
-    if name == _location(cls):
+    if name == location(cls):
         torch.serialization.add_safe_globals([cls])
 
 
@@ -76,7 +76,7 @@ def reference(cls: type) -> type | str:
         return cls
     module = sys.modules.get(cls.__module__)
     found = functools.reduce(lambda a, b: getattr(a, b, None), cls.__qualname__.split("."), module)
-    return cls if found is cls and name_of(cls) == _location(cls) else name_of(cls)
+    return cls if found is cls and name_of(cls) == location(cls) else name_of(cls)
 
 
 def resolve(ref: type | str) -> type:

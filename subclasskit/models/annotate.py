@@ -9,6 +9,7 @@ from torch import nn
 
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
+from ..parameters import following
 from ..parameters.annotations import require_annotation
 from ..parameters.class_cache import describe, parts_of
 from ..parameters.construction import annotate_in_place
@@ -49,5 +50,7 @@ def annotate(target: _Target, cls: type, /, where: Where = "*", **fields: Any) -
         for param in params:
             undo.save_python_state(param)
             annotate_in_place(param, cls, fields)
+        if parts_of(cls).following:
+            following.unshare(params)
         undo.finish([(preserve, target)] if isinstance(target, nn.Module) else [])
     return target

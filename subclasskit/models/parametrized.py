@@ -12,7 +12,10 @@ from torch.nn.utils import parametrize
 from .. import _compat
 from .._core.module_tree import Slot
 from .._core.transaction import Transaction
+from ..parameters import following
+from ..parameters.class_cache import parts_of
 from .fields import Fields, building
+from .preserve import PreservedParameters, preserve
 
 
 def register(slot: Slot, fields: Fields, undo: Transaction) -> None:
@@ -26,6 +29,12 @@ def register(slot: Slot, fields: Fields, undo: Transaction) -> None:
         module.__class__ = metaclass(cls.__name__, cls.__bases__, dict(vars(cls)))
     parametrize.register_parametrization(module, slot.key, fields, unsafe=True)
     fields._sk_registered = True
+    params = list(fields.parameters())
+    if any(parts_of(type(param)).following for param in params):
+        following.unshare(params)
+        # Otherwise the tensors that follow would leave the state dict.
+        if isinstance(_compat.tensor_table(module, True), PreservedParameters):
+            preserve(fields)
 
     # The class is one that torch has generated for this module alone.
     own: Any = type(module)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import torch
@@ -13,10 +14,12 @@ from torch import nn
 from .. import _compat
 from .._compat import callers
 from .._core import registry
-from ..parameters import annotations_of, apply_annotations
-from ..parameters.annotations import HOST_KEYS, STRIPPED, UNSET, Annotations, set_class
+from .._core.warn import warn_once
+from ..parameters import annotations_of, apply_annotations, following
+from ..parameters.annotations import DETACHED, HOST_KEYS, STRIPPED, UNSET, Annotations, set_class
 from ..parameters.class_cache import class_for, parts_of
 from .select import ModuleT, require_module
+from .state_dict_hooks import LoadFollowing, save_following
 
 
 def preserve(model: ModuleT) -> ModuleT:
@@ -28,8 +31,11 @@ def preserve(model: ModuleT) -> ModuleT:
     for module in model.modules():
         table = _compat.tensor_table(module, True)
         # A scripted module keeps its parameters in C++.
-        if isinstance(table, dict) and not isinstance(table, PreservedParameters):
-            _compat.set_parameter_table(module, PreservedParameters(table))
+        if isinstance(table, dict):
+            if not isinstance(table, PreservedParameters):
+                _compat.set_parameter_table(module, table := PreservedParameters(table))
+            # Every module gets them, as a parameter may later be annotated without its module.
+            _compat.set_state_dict_hooks(module, save_following, LoadFollowing(table))
     return model
 
 
@@ -40,6 +46,7 @@ def unpreserve(model: ModuleT) -> ModuleT:
         table = _compat.tensor_table(module, True)
         if isinstance(table, PreservedParameters):
             _compat.set_parameter_table(module, dict(table))
+            _compat.remove_state_dict_hooks(module)
     return model
 
 
@@ -107,9 +114,20 @@ class PreservedParameters(dict[str, Any]):
             # Annotating would make it a parameter, and TorchOpt cuts the history of those.
             self._remember(name)
             return
-        if new is not self.get(name) and STRIPPED not in vars(new):
-            apply_annotations(new, _with_own_values(new, self._annotations_for(name)))
+        old = self.get(name)
+        assigned = () if old is None else vars(old).pop(following.ASSIGNED, ())
+        if new is not old and STRIPPED not in vars(new):
+            held, own = self._annotations_for(name), _own_values(new)
+            # accelerate remakes a parameter in this way to offload it, and keeps its values.
+            remade = UNSET in vars(new) and DETACHED not in vars(new)
+            apply_annotations(new, _with_own_values(own, held))
+            if handed := parts_of(type(new)).following.keys() - own.keys():
+                if remade and not new.is_meta:
+                    _warn_of_zeros(new, handed, name)
+                before = None if old is None else following.placement_of(old)
+                following.follow(new, before, handed, assigned=assigned, offloading=remade)
         vars(new).pop(UNSET, None)
+        vars(new).pop(DETACHED, None)
         self.waiting.pop(name, None)
 
     def _lend(self, name: str, new: Any) -> None:
@@ -127,12 +145,27 @@ _RELEASED_PATH = "subclasskit.models.preserving.Slots"
 torch.serialization.add_safe_globals([PreservedParameters, (PreservedParameters, _RELEASED_PATH)])
 
 
-def _with_own_values(new: torch.Tensor, held: Annotations) -> Annotations:
-    """The annotations in `held`, where a field that was set on `new` keeps that value."""
+def _own_values(new: torch.Tensor) -> dict[str, Any]:
+    """The fields that were set on `new`, which win over those that the slot hands on."""
     own = {k: v for values in annotations_of(new).values() for k, v in values.items()}
     for name in vars(new).get(UNSET, ()):
         own.pop(name, None)
+    return own
+
+
+def _with_own_values(own: dict[str, Any], held: Annotations) -> Annotations:
     return {cls: {k: own.get(k, v) for k, v in values.items()} for cls, values in held.items()}
+
+
+def _warn_of_zeros(new: torch.Tensor, names: Iterable[str], key: str) -> None:
+    for name in names:
+        value = vars(new).get(name)
+        if value is not None and value.is_meta and following.OFFLOADED not in vars(value):
+            warn_once(
+                ("following field without values", key, name),
+                f"{key} has left the meta device with its values, but {key}.{name} has none and "
+                "is filled with zeros. Set it, or load it with load_state_dict.",
+            )
 
 
 class _Loan:
@@ -148,7 +181,7 @@ class _Loan:
     @classmethod
     def begin(cls, lent: torch.Tensor, held: Annotations) -> _Loan:
         loan = cls.by_tensor.get(id(lent)) or cls(lent)
-        wanted = _with_own_values(lent, held)
+        wanted = _with_own_values(_own_values(lent), held)
         before = dict(vars(lent))
         apply_annotations(lent, wanted)
         for values in wanted.values():

@@ -12,7 +12,7 @@ from .._core.module_tree import Entry
 from .._core.protocols import ManagedTensor
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
-from ..parameters import annotations_of, apply_annotations, strip
+from ..parameters import annotations_of, apply_annotations, following, strip
 from ..parameters.annotations import STRIPPED, has_dispatch, set_class, unannotated_class
 from . import replaced
 from .select import ModuleT, Where, select
@@ -93,4 +93,7 @@ def _replacement(entry: Entry, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn
             )
     replaced.copy_attributes(old, new)
     apply_annotations(new, annotations_of(old) | annotations_of(value))
+    brought = set().union(*annotations_of(value).values())
+    handed = set().union(*annotations_of(old).values()) - brought
+    following.follow(new, following.placement_of(old), handed)
     return new

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar
 
 import torch
@@ -14,8 +15,9 @@ from .._compat import callers
 from .._core import registry
 from .._core.protocols import AnnotatedTensor
 from ..errors import ArgumentError
-from . import copying
+from . import copying, following
 from .annotations import (
+    DETACHED,
     HOST_KEYS,
     UNSET,
     annotations_of,
@@ -31,6 +33,8 @@ class AnnotatedParameter(nn.Parameter, AnnotatedTensor):
     """Takes the place of `nn.Parameter` among the bases of an annotation."""
 
     _sk_post_init: ClassVar[Callable[[Any], None] | None] = None
+    # The attributes whose assignment concerns a field that follows the parameter.
+    _sk_watched: ClassVar[frozenset[str]] = frozenset()
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
         parts, by_accelerate = parts_of(cls), callers.calling_package() == "accelerate"
@@ -43,6 +47,8 @@ class AnnotatedParameter(nn.Parameter, AnnotatedTensor):
         """Python calls this after `nn.Parameter(annotated)` too, so `__new__` does the work."""
 
     def __setattr__(self, name: str, value: Any) -> None:
+        if name in self._sk_watched:
+            return _set_watched(self, name, value, super().__setattr__)
         super().__setattr__(name, _keeping_annotations(self, name, value))
 
     def detach(self) -> torch.Tensor:
@@ -85,11 +91,29 @@ def _keeping_annotations(t: torch.Tensor, name: str, value: Any) -> Any:
         parts = parts_of(type(t))
         if parts.has_registered and parts.host is not None:
             value.setdefault(HOST_KEYS, frozenset(value) - parts.field_names)
-        for fields in annotations_of(t).values():
-            value.update(fields | value)
+        unset = value.pop(UNSET, ()) if value.pop(DETACHED, False) else ()
+        own = (item for fields in annotations_of(t).values() for item in fields.items())
+        kept = {key: field for key, field in own if key not in value or key in unset}
+        value.update(kept)
+        if parts.following:
+            following.follow_swap(t, value, kept)
     elif UNSET in t.__dict__:
         t.__dict__[UNSET] -= {name}
     return value
+
+
+def watched_attributes(names: Collection[str]) -> frozenset[str]:
+    """The `_sk_watched` of a class with these following fields."""
+    return frozenset(["data", *names] if names else ())
+
+
+def _set_watched(t: torch.Tensor, name: str, value: Any, assign: Callable[..., None]) -> None:
+    if name != "data":
+        following.check_value(type(t), name, value)
+        return assign(name, _keeping_annotations(t, name, value))
+    before = following.placement_of(t)
+    assign(name, _keeping_annotations(t, name, value))
+    following.follow(t, before)
 
 
 def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:
@@ -98,19 +122,24 @@ def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:
     if host is not None or parts.has_registered:
         names += ["__copy__", "__deepcopy__", "__reduce_ex__"]
     body = body | {name: vars(AnnotatedParameter)[name] for name in names}
+    body["_sk_watched"] = watched = watched_attributes(parts.following)
     if host is None:
         return body
 
     def __setattr__(self: torch.Tensor, name: str, value: Any) -> None:
+        if name in watched:
+            return _set_watched(self, name, value, functools.partial(host.__setattr__, self))
         host.__setattr__(self, name, _keeping_annotations(self, name, value))
 
     def detach(self: torch.Tensor) -> torch.Tensor:
         if torch.compiler.is_dynamo_compiling():
             return torch.Tensor.detach(self)
+        if callers.called_by_parameter_constructor():
+            return copying.detached(self)
         # A compiled graph would return the field values that it was traced with.
-        if torch.compiler.is_compiling() and not callers.called_by_parameter_constructor():
+        if torch.compiler.is_compiling():
             return without_annotations(self)
-        return copying.detached(self)
+        return copying.state_dict_entry(self)
 
     reprs = (cls.__repr__ for cls in parts.annotations)
     ours = AnnotatedParameter.__repr__

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch import nn
 
 from .. import _compat
 from .._core import registry
+from .._core.fields import Field
 from .._core.protocols import ManagedTensor
 from ..errors import ArgumentError, DefinitionError
 from .class_cache import class_for, declared_fields, describe, is_registered, name_clash, parts_of
@@ -18,8 +19,11 @@ Annotations = dict[type, dict[str, Any]]
 
 # Set by `strip`, so that a preserved module does not put the annotations back.
 STRIPPED = "_sk_stripped"
-# The fields that a library's `type(p)(data, requires_grad=...)` left at their defaults.
+# The fields that a library's `type(p)(data, requires_grad=...)` left at their defaults, or that
+# `detach` left out. A parameter that this tensor replaces keeps its own values for them.
 UNSET = "_sk_unset"
+# Set on what `detach` returns for an annotated wrapper, which is its entry in a `state_dict`.
+DETACHED = "_sk_detached"
 # The keys of `__dict__` that belong to the tensor class, and so are no registered class's fields.
 HOST_KEYS = "_sk_host_keys"
 
@@ -157,11 +161,13 @@ def add_classes(t: torch.Tensor, classes: Iterable[type]) -> None:
     set_class(t, cls)
 
 
-def apply_annotations(param: torch.Tensor, annotations: Mapping[type, Mapping[str, Any]]) -> None:
+def apply_annotations(
+    param: torch.Tensor, annotations: Mapping[type, Mapping[str, Any]], unset: Collection[str] = ()
+) -> None:
     """Puts what `annotations_of` returned on `param`, in place and beside what it already has.
 
     `__post_init__` does not run. A field that is not given keeps its value or takes its default.
-    If this raises, `param` is as it was.
+    Only those in `unset` may have neither. If this raises, `param` is as it was.
     """
     if not annotations:
         return
@@ -181,15 +187,27 @@ def apply_annotations(param: torch.Tensor, annotations: Mapping[type, Mapping[st
                 continue
             if field.has_default:
                 values[field.name] = field.make_default()
-            elif field.init:
+            elif field.init and field.name not in unset:
                 raise ArgumentError(
                     f"There is no value to restore for {cls.__name__}.{field.name}.\n"
-                    "Give the field a default."
+                    "Give the field a default, or annotate the model with a value first."
                 )
         values.update(given)
     add_classes(param, annotations)
     state.update(values)
     state.pop(UNSET, None)
+
+
+def fallback_value(field: Field, owner: str) -> Any:
+    """What loading gives a field that neither the checkpoint nor the model has a value for."""
+    if not field.has_default:
+        cause = "the checkpoint lacks it" if field.persistent else "it is not persistent"
+        raise ArgumentError(
+            f"There is no value to load for `{field.name}` of {owner}: {cause}, and the model has "
+            "none, or only a meta tensor.\nGive the field a default, or annotate the model with "
+            "a value first."
+        )
+    return field.make_default()
 
 
 def _refuse_host_attributes(t: torch.Tensor, cls: type, names: Iterable[str]) -> None:

@@ -33,6 +33,20 @@ class ClassParts:
         return frozenset(field.name for cls in self.annotations for field in declared_fields(cls))
 
     @functools.cached_property
+    def with_options(self) -> dict[str, Field]:
+        """The fields that follow the parameter or are not persistent, by name."""
+        fields = (field for cls in self.annotations for field in declared_fields(cls))
+        return {field.name: field for field in fields if field.follows or not field.persistent}
+
+    @functools.cached_property
+    def following(self) -> dict[str, Field]:
+        return {name: field for name, field in self.with_options.items() if field.follows}
+
+    @functools.cached_property
+    def non_persistent(self) -> frozenset[str]:
+        return frozenset(name for name, field in self.with_options.items() if not field.persistent)
+
+    @functools.cached_property
     def has_registered(self) -> bool:
         return any(map(is_registered, self.annotations))
 
@@ -41,7 +55,7 @@ class ClassParts:
 BODY_HOOKS: list[Callable[[ClassParts, dict[str, Any]], dict[str, Any]]] = []
 
 _PLAIN = ClassParts(None)
-_PARTS: dict[type, ClassParts] = {torch.Tensor: _PLAIN, nn.Parameter: _PLAIN}
+_PARTS: dict[type, ClassParts] = dict.fromkeys([torch.Tensor, nn.Parameter, type(None)], _PLAIN)
 _REGISTERED: set[type] = set()
 _GENERATED: dict[tuple[Any, frozenset[type]], type] = {}
 _LOCK = ForkSafeLock()
@@ -135,6 +149,13 @@ def _generate(host: Any, given: frozenset[type]) -> type:
     _refuse_shared_names(bases)
 
     parts = ClassParts(host, annotations)
+    if parts.following and host is not None and _compat.is_dtensor_class(host):
+        name = min(parts.following)
+        owner = next(cls for cls in annotations if name in parts_of(cls).following)
+        raise ArgumentError(
+            f"{owner.__name__}.{name} follows its parameter, and would not be sharded with a "
+            "DTensor.\nDeclare the field without follows=True, and set it after sharding."
+        )
     body: dict[str, Any] = {"__module__": __package__}
     for hook in BODY_HOOKS:
         body = hook(parts, body)

@@ -11,7 +11,9 @@ from torch import nn
 
 from .._core import fields, registry
 from ..errors import ArgumentError
+from . import following
 from .annotations import (
+    DETACHED,
     STRIPPED,
     UNSET,
     apply_annotations,
@@ -44,6 +46,7 @@ def new_parameter(owner: str, data: Any, requires_grad: Any) -> torch.Tensor:
         )
     out = detached(data) if parts_of(type(data)).annotations else without_annotations(data)
     set_requires_grad(out, requires_grad)
+    vars(out).pop(DETACHED, None)
     if STRIPPED in vars(data):
         vars(out)[STRIPPED] = True
     return out
@@ -86,7 +89,9 @@ def construct(
         annotate_in_place(out, cls, given)
     elif any(field.name in unset and not field.has_default for field in declared):
         # A required field is missing. A preserved module puts the whole annotation back.
-        return nn.Parameter(out, out.requires_grad)
+        out = nn.Parameter(out, out.requires_grad)
+        vars(out).update({UNSET: unset} if parts.following else {})
+        return out
     else:
         values = {annotation: _own_fields(annotation, given) for annotation in parts.annotations}
         for annotation in filter(is_registered, () if given else parts.annotations):
@@ -94,6 +99,8 @@ def construct(
             unset = unset.union(values[annotation])
         apply_annotations(out, values)
         vars(out).update(given)
+        # `init_empty_weights` has moved the data to the meta device, from a device unknown here.
+        following.follow(out, following.Placement(out.dtype, torch.device("cpu")), given)
     if unset and not given and "requires_grad" in kwargs:
         vars(out)[UNSET] = unset
     return out
@@ -123,6 +130,7 @@ def annotate_in_place(t: torch.Tensor, cls: type, given: Mapping[str, Any]) -> N
         elif own or not isinstance(t, annotation):
             values[annotation] = _bind(annotation, own, existing)
     apply_annotations(t, values)
+    following.place(t)
 
     for annotation in parts_of(type(t)).annotations:
         changed = any(issubclass(annotation, applied) for applied in values)
@@ -132,6 +140,7 @@ def annotate_in_place(t: torch.Tensor, cls: type, given: Mapping[str, Any]) -> N
                 f.name for f in declared_fields(annotation) if not f.init and f.name in given
             )
             vars(t).update((name, given[name]) for name in derived)
+            following.place(t)
 
 
 def _bind(cls: type, given: dict[str, Any], existing: dict[str, Any]) -> dict[str, Any]:

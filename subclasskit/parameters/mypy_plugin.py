@@ -17,6 +17,7 @@ from .. import _compat
 
 _DECORATOR = "subclasskit.parameters.parameter.parameter"
 _KEY = "subclasskit"
+_FIELD_SPECIFIERS = ("dataclasses.field", "subclasskit._core.fields.field")
 
 
 class AnnotationPlugin(Plugin):
@@ -63,7 +64,7 @@ def _own_fields(cls: nodes.ClassDef) -> dict[str, str]:
 def _kind(value: nodes.Expression) -> str:
     if isinstance(value, nodes.TempNode):
         return "required"
-    if isinstance(value, nodes.CallExpr) and _fullname(value.callee) == "dataclasses.field":
+    if isinstance(value, nodes.CallExpr) and _fullname(value.callee) in _FIELD_SPECIFIERS:
         options = dict(zip(value.arg_names, value.args, strict=True))
         if _fullname(options.get("init")) == "builtins.False":
             return "derived"

@@ -13,7 +13,7 @@ from torch import nn
 
 from .._core import fields, registry
 from ..errors import DefinitionError
-from .annotated_parameter import AnnotatedParameter
+from .annotated_parameter import AnnotatedParameter, watched_attributes
 from .class_cache import add_annotation, describe, is_registered
 
 _Class = TypeVar("_Class", bound=type)
@@ -47,12 +47,14 @@ def parameter(cls: Any = None, /, *, name: str | None = None) -> Any:
         )
     _check_definition(cls)
     declared = fields.declared(cls)
+    _check_options(cls, declared)
     _set_class_defaults(cls, declared)
     for hook in DEFINITION_HOOKS:
         hook(cls)
     annotation = with_base(cls, AnnotatedParameter)
     annotation._sk_post_init = getattr(cls, "__post_init__", None)
     annotation._sk_fields = tuple(dataclasses.replace(field, kw_only=True) for field in declared)
+    annotation._sk_watched = watched_attributes([f.name for f in declared if f.follows])
     add_annotation(annotation, name, registered=False)
     return annotation
 
@@ -86,6 +88,21 @@ def _check_definition(cls: type) -> None:
                 raise DefinitionError(
                     f"The annotation {cls.__name__} cannot define {method}.\n{way_out}"
                 )
+
+
+def _check_options(cls: type, declared: tuple[fields.Field, ...]) -> None:
+    for field in declared:
+        if field.shared:
+            raise DefinitionError(
+                f"{cls.__name__}.{field.name} has shared=True, which only a row-wise wrapper's "
+                "tensor can have.\nRemove the option."
+            )
+        if (field.follows or field.keep_dtype) and not field.is_tensor:
+            option = "follows" if field.follows else "keep_dtype"
+            raise DefinitionError(
+                f"{cls.__name__}.{field.name} has {option}=True, but its type is not a tensor.\n"
+                "Declare it as torch.Tensor or torch.Tensor | None, or remove the option."
+            )
 
 
 def refuse_slots(cls: type) -> None:

@@ -18,7 +18,8 @@ from ..errors import ArgumentError, SubclassError
 
 Path = str | os.PathLike[str]
 
-VERSION = 1
+# The newest that can be read. A file has the lowest version that holds its contents.
+VERSION = 2
 
 # Reading JSON of the wrong structure raises one of these.
 _MALFORMED = (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError)
@@ -76,8 +77,8 @@ def opened(path: str) -> io.BufferedReader:
         raise ArgumentError(f"Cannot read {path}: {error.strerror}.\nCheck the path.") from error
 
 
-def new_header(kind: str) -> dict[str, Any]:
-    return {"format": f"subclasskit.{kind}", "version": VERSION}
+def new_header(kind: str, version: int) -> dict[str, Any]:
+    return {"format": f"subclasskit.{kind}", "version": version}
 
 
 def parse_header(

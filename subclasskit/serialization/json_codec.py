@@ -1,4 +1,4 @@
-"""Field values as JSON. Reading builds only built-in types and classes that a field declares."""
+"""Field values as JSON. Reading builds only built-in, declared and registered classes."""
 
 from __future__ import annotations
 
@@ -11,11 +11,13 @@ import typing
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Set
 from dataclasses import MISSING
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
-from ..errors import ArgumentError
+from .._core import registered_values
+from .._core.pytree import tensors_in
+from ..errors import ArgumentError, DefinitionError
 from .files import expect
 from .links import MAX_DEPTH, Link, is_record
 
@@ -75,6 +77,38 @@ _FROM_PAIRS = {tag: kind for kind, tag in _MAPPINGS.items()}
 
 _PLAIN = (type(None), bool, int, str)
 
+_Value = TypeVar("_Value")
+
+
+def register_value(
+    cls: type[_Value],
+    name: str,
+    to_state: Callable[[_Value], Any],
+    from_state: Callable[[Any], _Value],
+) -> None:
+    """Lets files hold a field value whose class is exactly `cls`.
+
+    `to_state(value)` returns anything that files hold already, and `from_state(state)` makes the
+    value again. Loading finds the two by `name`, and imports nothing.
+    """
+    if not isinstance(cls, type):
+        raise DefinitionError(f"sk.register_value: `cls` is {cls!r:.60}.\nPass a class.")
+    if cls in (*_PLAIN, list, *_TEXTS, *_LISTS, *_MAPPINGS) or issubclass(cls, torch.Tensor):
+        raise DefinitionError(
+            f"sk.register_value was given {cls.__name__}, which files store in their own way.\n"
+            "Leave it out, or register a class that holds it."
+        )
+    if not (isinstance(name, str) and name):
+        raise DefinitionError(
+            f"The name of {cls.__name__} is {name!r}.\nPass a string that is not empty."
+        )
+    for argument, function in {"to_state": to_state, "from_state": from_state}.items():
+        if not callable(function):
+            raise DefinitionError(
+                f"sk.register_value: `{argument}` is {function!r:.60}.\nPass a function."
+            )
+    registered_values.add(registered_values.Registration(cls, name, to_state, from_state))
+
 
 def declared_by(*hints: Any) -> Declared:
     """The classes that these types mention, and those that their fields mention in turn."""
@@ -108,6 +142,9 @@ def check_depth(depth: int, where: str) -> None:
 class Encoder:
     """Turns values into JSON. `where` names the value, in errors and in the keys of tensors."""
 
+    # Whether a tensor came from a `to_state`, which may have made it for the purpose.
+    has_state_tensors = False
+
     def tensor(self, tensor: torch.Tensor, where: str, depth: int) -> Any:
         raise NotImplementedError
 
@@ -133,11 +170,17 @@ class Encoder:
         if kind in _MAPPINGS:
             return {_MAPPINGS[kind]: [[inner(k, k), inner(v, k)] for k, v in value.items()]}
 
+        if kind in registered_values.BY_CLASS:
+            name, state = registered_values.to_state(value, where)
+            self.has_state_tensors |= bool(tensors_in(state))
+            return {"registered": [name, self.value(state, where, declared, depth + 1)]}
+
         name = kind.__name__
         if not (isinstance(value, enum.Enum) or is_record(kind)):
             raise ArgumentError(
                 f"{where} cannot be stored: it is a {name}.\n"
-                "Use numbers, strings, bytes, tensors, enums, dataclasses or containers of them."
+                "Use numbers, strings, bytes, tensors, enums, dataclasses or containers of them, "
+                "call sk.register_value for its class, or declare it sk.field(persistent=False)."
             )
         if declared.get(name) is not kind:
             raise ArgumentError(
@@ -167,20 +210,26 @@ class Decoder:
         if type(node) in _PLAIN or type(node) is float:
             return node
 
-        def inner(item: Any) -> Any:
-            return self.value(item, where, declared, depth + 1)
+        def inner(item: Any, step: object = None) -> Any:
+            return self.value(
+                item, where if step is None else f"{where}.{step}", declared, depth + 1
+            )
 
         if type(node) is list:
-            return [inner(item) for item in node]
+            return [inner(item, i) for i, item in enumerate(node)]
         if len(node) != 1:
             raise ValueError(f"{where} should be an object with one key, but is {node!r:.60}")
         [(tag, body)] = node.items()
         if tag in _FROM_TEXT:
             return _FROM_TEXT[tag](expect(body, str, where))
         if tag in _FROM_LIST:
-            return _FROM_LIST[tag]([inner(item) for item in expect(body, list, where)])
+            return _FROM_LIST[tag](self.value(expect(body, list, where), where, declared, depth))
         if tag in _FROM_PAIRS:
-            return _FROM_PAIRS[tag]((inner(k), inner(v)) for k, v in expect(body, list, where))
+            pairs = [(inner(key), item) for key, item in expect(body, list, where)]
+            return _FROM_PAIRS[tag]((key, inner(item, key)) for key, item in pairs)
+        if tag == "registered":
+            name, state = expect(body, list, where)
+            return registered_values.from_state(expect(name, str, where), inner(state), where)
         if tag not in ("enum", "record"):
             return self.tensor(tag, body, where, depth)
 

@@ -9,10 +9,12 @@ from typing import Any
 
 import torch
 
+from .._core import registered_values
 from .._core.pytree import children, with_children
 from .._core.transaction import Transaction
 from ..errors import ArgumentError, SubclassError
-from ..parameters.annotations import Annotations, apply_annotations
+from ..parameters.annotations import Annotations, apply_annotations, fallback_value
+from ..parameters.class_cache import parts_of
 
 # How many levels of wrappers and containers a file may hold.
 MAX_DEPTH = 32
@@ -36,6 +38,25 @@ def to_links(found: Annotations, names: Mapping[int, str]) -> Annotations:
 def from_links(found: Annotations, find: Callable[[str], torch.Tensor]) -> Annotations:
     """A copy in which each `Link` has become the tensor that `find` gives for its name."""
     return _map(found, lambda leaf: find(leaf.name) if type(leaf) is Link else leaf)
+
+
+def persistent(found: Annotations) -> Annotations:
+    """The annotations without the fields that files leave out."""
+    return {
+        cls: {k: v for k, v in values.items() if k not in left_out} if left_out else values
+        for cls, values in found.items()
+        for left_out in [parts_of(cls).non_persistent]
+    }
+
+
+def complete(param: torch.Tensor, name: str) -> None:
+    """Gives its default to each field with an option that loading has left without a value."""
+    state = vars(param)
+    for key, field in parts_of(type(param)).with_options.items():
+        value = state.get(key)
+        is_meta = isinstance(value, torch.Tensor) and value.is_meta and not param.is_meta
+        if is_meta or (key not in state and not field.persistent):
+            state[key] = fallback_value(field, name)
 
 
 def restore(param: torch.Tensor, found: Annotations, name: str, undo: Transaction) -> None:
@@ -68,7 +89,9 @@ def _copy(value: Any, fn: Callable[[Any], Any], above: tuple[int, ...]) -> Any:
     if kind is set:
         return {_copy(item, fn, above) for item in value}
     is_container = kind in _CONTAINERS or (is_record(kind) and kind is not Link)
-    if not is_container or (old := children(value)) is None:
+    if not is_container or kind in registered_values.BY_CLASS:
+        return fn(value)
+    if (old := children(value)) is None:
         return fn(value)
     new = {key: _copy(child, fn, above) for key, child in old.items()}
     unchanged = dataclasses.is_dataclass(kind) and all(new[key] is old[key] for key in old)

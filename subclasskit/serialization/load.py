@@ -18,7 +18,7 @@ from .._core.warn import warn_once
 from ..errors import ArgumentError
 from ..models.preserve import preserve
 from ..models.select import require_module
-from ..parameters import annotations_of, apply_annotations
+from ..parameters import annotations_of, apply_annotations, following
 from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_class
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
@@ -94,15 +94,22 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
             item.built is not None or any(slot.get() is not item.old for slot in item.slots)
             for item in items
         )
+        with_options = []
         for item in items:
             old = item.old
+            if parts_of(type(old)).with_options:
+                with_options.append((item, following.placement_of(old)))
             if item.built is None and old.requires_grad != item.requires_grad and old.is_leaf:
                 undo.on_rollback(setattr, old, "requires_grad", old.requires_grad)
                 old.requires_grad = item.requires_grad
             if item.built is not None or len(item.slots) > 1:
                 _assign(item, undo)
+        for item, before in with_options:
+            _keep_own_fields(item, before, undo)
         annotated = [item for item in items if item.annotations]
         _annotate(annotated, slots, undo)
+        for item, _ in with_options:
+            _complete(item)
 
         writes: list[Step] = [(_copy, item, file) for item in items if item.targets]
         writes += [(module.set_extra_state, state) for module, state in extra_state]
@@ -148,7 +155,7 @@ def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None
     if file.is_slow_to_read:
         # A trial on the mapped tensors finds a fault in the last entry without reading the rest.
         for item in replaced:
-            _build(item, Reader(lambda key: file.peek(key).detach()))
+            _build(item, Reader(lambda key: file.peek(key).detach(), {item.name: item.old}))
     for item in replaced:
         item.built = _build(item, _reader(file, item, device))
         if not file.has_checksum:
@@ -156,7 +163,7 @@ def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None
 
 
 def _reader(file: TensorFile, item: LoadItem, device: torch.device) -> Reader:
-    return Reader(fetcher(file, item.old, item.name, device))
+    return Reader(fetcher(file, item.old, item.name, device), {item.name: item.old})
 
 
 def _targets(item: LoadItem, file: TensorFile) -> dict[str, torch.Tensor] | None:
@@ -175,6 +182,8 @@ def _targets(item: LoadItem, file: TensorFile) -> dict[str, torch.Tensor] | None
             if json.dumps(writer.payload(old, item.name)) != json.dumps(payload):
                 return None
         except ArgumentError:
+            return None
+        if writer.has_state_tensors:
             return None
     else:
         return None
@@ -223,6 +232,30 @@ def _assign(item: LoadItem, undo: Transaction) -> None:
             setattr(slot.module, slot.key, tensor)
 
 
+def _keep_own_fields(item: LoadItem, before: following.Placement, undo: Transaction) -> None:
+    """The model's fields go with their parameter, and the file does not replace those it omits."""
+    param = item.slots[0].get()
+    undo.save_python_state(param)
+    held = {
+        key
+        for key in parts_of(type(param)).with_options.keys() & vars(param).keys()
+        if not (isinstance(value := vars(param)[key], torch.Tensor) and value.is_meta)
+    }
+    following.follow(param, before, held)
+    # A file has such a field if it was written while the field was persistent.
+    if item.annotations and (kept := held & parts_of(type(param)).non_persistent):
+        item.annotations = {
+            cls: {key: value for key, value in values.items() if key not in kept}
+            for cls, values in item.annotations.items()
+        }
+
+
+def _complete(item: LoadItem) -> None:
+    param = item.slots[0].get()
+    links.complete(param, item.name)
+    following.place(param)
+
+
 def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) -> None:
     def find(owner: str, name: str) -> torch.Tensor:
         if name not in slots:
@@ -244,12 +277,14 @@ def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) 
             set_class(param, cls)
             vars(param).update(values)
             vars(param).pop(UNSET, None)
-        elif item.may_link:
-            links.restore(param, links.from_links(found, partial(find, name)), name, undo)
-        else:
-            links.restore(param, found, name, undo)
+            continue
+        linked = links.from_links(found, partial(find, name)) if item.may_link else found
+        links.restore(param, linked, name, undo)
+        parts = parts_of(type(param))
+        if parts.with_options:
+            _complete(item)
+        elif not item.may_link:
             values = {key: value for fields in found.values() for key, value in fields.items()}
-            parts = parts_of(type(param))
             # A field that the file lacks gets a default of its own on each parameter.
             if parts.host is None and parts.field_names <= values.keys():
                 results[case] = type(param), values

@@ -20,12 +20,15 @@ from ..errors import ArgumentError
 from ..models.preserve import preserve
 from ..models.select import require_module
 from ..models.summary import short_repr
+from ..parameters import following
 from ..parameters.annotations import Annotations, annotations_of, unannotated_class
+from ..parameters.class_cache import parts_of
 from ..wrappers import layers
 from . import files, links
 from .json_codec import DTYPE_NAMES, DTYPES
 from .safetensors_file import raw_bytes
 from .tensor_codec import Reader, Writer
+from .versions import version_of
 
 
 @files.gc_paused()
@@ -39,7 +42,7 @@ def manifest(model: nn.Module) -> Manifest:
         if not entry.is_parameter:
             continue
         if found := annotations_of(entry.tensor):
-            annotations[entry.names[0]] = links.to_links(found, names)
+            annotations[entry.names[0]] = links.to_links(links.persistent(found), names)
         if len(entry.names) > 1:
             ties.append(entry.names)
     return Manifest(annotations, ties)
@@ -100,10 +103,13 @@ class Manifest:
                 for cls, fields in wanted.items():
                     if any(current.losses(name, cls, fields)):
                         with contextlib.suppress(_MissingTensor):
-                            lost.update(links.from_links({cls: fields}, current.require))
+                            lost[cls] = current.wanted(name, cls, fields)
                 param = current.get(name)
                 if lost and param is not None:
                     links.restore(param, lost, name, undo)
+                    if parts_of(type(param)).with_options:
+                        following.follow(param, None)
+                        links.complete(param, name)
             undo.finish([(preserve, model)] if self.annotations else [])
         return self.diff(model)
 
@@ -111,12 +117,11 @@ class Manifest:
         """Writes the manifest as JSON. An old file is replaced whole or not at all."""
         path = files.checked_path(path, "Manifest.save")
         writer = Writer(_inline)
+        nodes = {name: writer.annotations(found, name) for name, found in self.annotations.items()}
         # Each parameter gets one line, which is easy to read and to diff.
-        lines = [
-            f"\n    {json.dumps(name)}: {json.dumps(writer.annotations(found, name))}"
-            for name, found in self.annotations.items()
-        ]
-        head = {**files.new_header("manifest"), "ties": self.ties}
+        lines = [f"\n    {json.dumps(name)}: {json.dumps(node)}" for name, node in nodes.items()]
+        version = version_of({"annotations": node} for node in nodes.values())
+        head = {**files.new_header("manifest", version), "ties": self.ties}
         start = "".join(f'  "{key}": {json.dumps(value)},\n' for key, value in head.items())
         text = f'{{\n{start}  "annotations": {{{",".join(lines)}\n  }}\n}}\n'
         with files.replacing(path) as draft, open(draft, "wb") as file:
@@ -175,6 +180,19 @@ class _Lookup:
             raise _MissingTensor(name)
         return slot.get()
 
+    def wanted(self, name: str, cls: type, fields: dict[str, Any]) -> dict[str, Any]:
+        """The values to have. A tensor that has only followed its parameter stands for itself."""
+        values = links.from_links({cls: fields}, self.require)[cls]
+        param = self.get(name)
+        for key in parts_of(cls).following.keys() & values.keys():
+            was, now = values[key], getattr(param, key, None)
+            both = isinstance(was, torch.Tensor) and isinstance(now, torch.Tensor)
+            if both and was.shape == now.shape and not parts_of(cls).following[key].keep_dtype:
+                was = was.to(now.dtype)
+            if both and (was.shape, was.dtype) == (now.shape, now.dtype):
+                values[key] = now if was.is_meta or now.is_meta or equal(was, now) else was
+        return values
+
     def losses(self, name: str, cls: type, fields: dict[str, Any]) -> Iterator[str]:
         param = self.get(name)
         if param is None:
@@ -187,7 +205,7 @@ class _Lookup:
             yield f"lost {cls.__name__}"
             return
         try:
-            wanted = links.from_links({cls: fields}, self.require)
+            wanted = {cls: self.wanted(name, cls, fields)}
         except _MissingTensor as missing:
             yield f"{cls.__name__} refers to {missing}, which the model no longer has"
             return

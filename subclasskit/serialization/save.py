@@ -15,10 +15,12 @@ from .._core.module_tree import Entry, Modules, named_modules, named_slots, uniq
 from ..errors import ArgumentError
 from ..models.select import require_module
 from ..parameters import annotations_of
+from ..parameters.class_cache import parts_of
 from . import files, links, safetensors_file
 from .devices import offloaded_keys
 from .exposed import record_exposed
 from .tensor_codec import Writer, declared_extra_state, extra_state_modules
+from .versions import version_of
 
 
 @files.gc_paused()
@@ -52,7 +54,7 @@ def save(model: nn.Module, path: files.Path) -> None:
             while len(tensors) > stored:
                 tensors.popitem()
 
-    header = files.new_header("checkpoint")
+    header = files.new_header("checkpoint", 1)
     header["entries"] = records
     header["exposed"] = record_exposed(model, tensors, on_cpu)
     if on_cpu:
@@ -62,6 +64,8 @@ def save(model: nn.Module, path: files.Path) -> None:
         name: writer.value(module.get_extra_state(), name, declared_extra_state(module))
         for name, module in extra_state_modules(modules).items()
     }
+    written = [*records.values(), *header["exposed"].values()]
+    header["version"] = version_of(written, header["extra_state"].values())
     safetensors_file.write(path, tensors, header)
 
 
@@ -75,7 +79,8 @@ def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str,
     if tied:
         record["tied"] = tied
     if found := annotations_of(tensor):
-        record["annotations"] = writer.annotations(links.to_links(found, names), name)
+        found = links.to_links(links.persistent(found), names)
+        record["annotations"] = writer.annotations(found, name)
     return record
 
 
@@ -85,6 +90,9 @@ def _check_state_dict(model: nn.Module, modules: Modules) -> None:
     state = model.state_dict(keep_vars=True)
     slots = named_slots(modules)
     held = {_memory(slot.get()) for slot in slots.values()}
+    for tensor in (slot.get() for slot in slots.values()):
+        held.update(_memory(vars(tensor).get(name)) for name in parts_of(type(tensor)).following)
+    held.discard(_memory(None))
     for key, value in state.items():
         # A hook that only renames, converts or slices what is in a slot loses nothing.
         if key in slots or key.endswith(_compat.EXTRA_STATE_KEY) or _memory(value) in held:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -12,11 +12,19 @@ from torch import nn
 
 from .. import _compat
 from .._core import registry
+from .._core.fields import Field
 from .._core.module_tree import Modules
 from .._core.protocols import ManagedTensor
+from .._core.pytree import tensors_by_path, tensors_in
 from ..errors import ArgumentError
-from ..parameters.annotations import Annotations, annotations_of, is_bookkeeping, unannotated_class
-from ..parameters.class_cache import is_registered
+from ..parameters.annotations import (
+    Annotations,
+    annotations_of,
+    fallback_value,
+    is_bookkeeping,
+    unannotated_class,
+)
+from ..parameters.class_cache import declared_fields, is_registered
 from ..wrappers import WrapperState, is_wrapper, wrapper_from_state, wrapper_state
 from . import json_codec
 from .files import expect
@@ -33,7 +41,21 @@ def _declared(cls: type) -> json_codec.Declared:
 @functools.cache
 def _all_and_required(cls: Any) -> tuple[set[str], set[str]]:
     fields = cls._sk_fields
-    return {f.name for f in fields}, {f.name for f in fields if f.init and not f.has_default}
+    required = {f.name for f in fields if f.init and f.persistent and not f.has_default}
+    return {f.name for f in fields}, required
+
+
+@functools.cache
+def _left_out(cls: type) -> dict[str, Field]:
+    return {field.name: field for field in declared_fields(cls) if not field.persistent}
+
+
+def _wrappers_by_path(value: Any, where: str) -> Iterator[tuple[str, Any]]:
+    """The wrappers in a value, at every level, by the `where` that reading gives each."""
+    for path, tensor in tensors_by_path(value).items():
+        if is_wrapper(tensor):
+            yield (here := ".".join([where, *map(str, path)])), tensor
+            yield from _wrappers_by_path(wrapper_state(tensor).values, here)
 
 
 def extra_state_modules(modules: Modules) -> dict[str, nn.Module]:
@@ -111,12 +133,21 @@ class Writer(json_codec.Encoder):
         return {"parameter": [node, tensor.requires_grad]}
 
     def _fields(self, cls: type, fields: Mapping[str, Any], where: str, depth: int) -> Any:
-        return {k: self.value(v, f"{where}.{k}", _declared(cls), depth) for k, v in fields.items()}
+        declared, left_out = _declared(cls), _left_out(cls)
+        return {
+            key: self.value(value, f"{where}.{key}", declared, depth)
+            for key, value in fields.items()
+            if key not in left_out
+        }
 
 
 class Reader(json_codec.Decoder):
-    def __init__(self, fetch: Callable[[Any], torch.Tensor]) -> None:
-        self._fetch = fetch
+    """`own` has the model's tensors by name. Their wrappers keep the fields that files lack."""
+
+    def __init__(
+        self, fetch: Callable[[Any], torch.Tensor], own: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        self._fetch, self._own = fetch, own or {}
 
     def annotations(self, node: Any, where: str) -> Annotations:
         found = {}
@@ -147,7 +178,21 @@ class Reader(json_codec.Decoder):
         form = {key: self.value(item, where, {}) for key, item in body["form"].items()}
         given = self._fields(cls, body["fields"], where, depth + 1)
         json_codec.check_fields(cls, given, *_all_and_required(cls), where)
+        if _left_out(cls):
+            given |= self._own_fields(cls, given, where)
         return wrapper_from_state(WrapperState(cls, given, form))
+
+    def _own_fields(self, cls: type, given: Mapping[str, Any], where: str) -> dict[str, Any]:
+        held = (item for name, t in self._own.items() for item in _wrappers_by_path(t, name))
+        old = dict(held).get(where)
+        own = wrapper_state(old).values if isinstance(old, cls) else {}
+        values = {}
+        for key, field in _left_out(cls).items():
+            if key in own and not any(tensor.is_meta for tensor in tensors_in(own[key])):
+                values[key] = own[key]
+            elif key not in given:
+                values[key] = fallback_value(field, f"the {cls.__name__} {where}")
+        return values
 
     def _fields(self, cls: type, node: Any, where: str, depth: int) -> dict[str, Any]:
         fields = expect(node, dict, f"the fields of {where}")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import bisect
+import itertools
 import operator
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
 import torch
@@ -33,6 +34,10 @@ def span_nbytes(tensor: torch.Tensor) -> int:
 
 def byte_range(tensor: torch.Tensor) -> ByteRange | None:
     """None for a tensor with no memory to compare: an empty, meta, sparse or opaque one."""
+    return ByteRange._make(found) if (found := _bounds(tensor)) else None
+
+
+def _bounds(tensor: torch.Tensor) -> tuple[int, int, int] | None:
     try:
         pointer, size = tensor.data_ptr(), span_nbytes(tensor)
     except RuntimeError:
@@ -41,12 +46,20 @@ def byte_range(tensor: torch.Tensor) -> ByteRange | None:
         return None
     if tensor.is_cpu:
         # Several storages may cover one host allocation, as after `torch.from_numpy`.
-        return ByteRange._make((0, pointer, pointer + size))
+        return 0, pointer, pointer + size
     if tensor.is_meta:
         return None
     # On another device the pointer may be a handle and not an address, as on MPS.
     start = int(tensor.storage_offset()) * tensor.itemsize
-    return ByteRange(_compat.storage_identity(tensor), start, start + size)
+    return _compat.storage_identity(tensor), start, start + size
+
+
+def overlapping_groups(tensors: Mapping[K, torch.Tensor]) -> list[list[K]]:
+    """`MemoryIndex.groups`, with no index built in the usual case that nothing overlaps."""
+    ranges = sorted(filter(None, map(_bounds, tensors.values())))
+    if all(a[2] <= b[1] or a[0] != b[0] for a, b in itertools.pairwise(ranges)):
+        return []
+    return list(MemoryIndex(tensors.items()).groups())
 
 
 class MemoryIndex(Generic[K]):
@@ -55,7 +68,7 @@ class MemoryIndex(Generic[K]):
     def __init__(self, tensors: Iterable[tuple[K, torch.Tensor]] = ()) -> None:
         # For each space, sorted blocks that do not overlap: start, end, and the keys in them.
         self._blocks: dict[int, list[tuple[int, int, list[K]]]] = {}
-        ranges = [(*found, key) for key, tensor in tensors if (found := byte_range(tensor))]
+        ranges = [(*found, key) for key, tensor in tensors if (found := _bounds(tensor))]
         for space, start, end, key in sorted(ranges, key=operator.itemgetter(0, 1)):
             self._insert(key, space, start, end)
 

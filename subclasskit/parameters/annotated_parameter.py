@@ -91,29 +91,37 @@ def _keeping_annotations(t: torch.Tensor, name: str, value: Any) -> Any:
         parts = parts_of(type(t))
         if parts.has_registered and parts.host is not None:
             value.setdefault(HOST_KEYS, frozenset(value) - parts.field_names)
-        unset = value.pop(UNSET, ()) if value.pop(DETACHED, False) else ()
-        own = (item for fields in annotations_of(t).values() for item in fields.items())
-        kept = {key: field for key, field in own if key not in value or key in unset}
-        value.update(kept)
-        if parts.following:
-            following.follow_swap(t, value, kept)
+        value.update(_kept_fields(t, value))
+        if value.pop(DETACHED, False):
+            value.pop(UNSET, None)
     elif UNSET in t.__dict__:
         t.__dict__[UNSET] -= {name}
     return value
 
 
+def _kept_fields(t: torch.Tensor, incoming: dict[str, Any]) -> dict[str, Any]:
+    """The fields of `t` that a new `__dict__` has no value of its own for."""
+    unset = incoming.get(UNSET, ()) if DETACHED in incoming else ()
+    own = (item for fields in annotations_of(t).values() for item in fields.items())
+    return {key: value for key, value in own if key not in incoming or key in unset}
+
+
 def watched_attributes(names: Collection[str]) -> frozenset[str]:
     """The `_sk_watched` of a class with these following fields."""
-    return frozenset(["data", *names] if names else ())
+    return frozenset(["data", "__dict__", *names] if names else ())
 
 
 def _set_watched(t: torch.Tensor, name: str, value: Any, assign: Callable[..., None]) -> None:
-    if name != "data":
+    before = None
+    if name == "data":
+        before = following.placement_of(t)
+    elif name == "__dict__":
+        following.follow_swap(t, value, _kept_fields(t, value))
+    else:
         following.check_value(type(t), name, value)
-        return assign(name, _keeping_annotations(t, name, value))
-    before = following.placement_of(t)
     assign(name, _keeping_annotations(t, name, value))
-    following.follow(t, before)
+    if before is not None:
+        following.follow(t, before)
 
 
 def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:
@@ -122,9 +130,11 @@ def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:
     if host is not None or parts.has_registered:
         names += ["__copy__", "__deepcopy__", "__reduce_ex__"]
     body = body | {name: vars(AnnotatedParameter)[name] for name in names}
-    body["_sk_watched"] = watched = watched_attributes(parts.following)
+    watched = watched_attributes(parts.following)
     if host is None:
-        return body
+        return body | {"_sk_watched": watched}
+    # The host may call the base's `__setattr__` after the one below, which must not act twice.
+    body["_sk_watched"] = frozenset()
 
     def __setattr__(self: torch.Tensor, name: str, value: Any) -> None:
         if name in watched:

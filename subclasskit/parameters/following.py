@@ -143,7 +143,7 @@ class _Swap(NamedTuple):
 
 
 def follow_swap(t: torch.Tensor, incoming: dict[str, Any], kept: Collection[str]) -> None:
-    """Called as `t.__dict__ = incoming`, where `t` has put its fields `kept` in `incoming`.
+    """Called as `t.__dict__ = incoming`, where `t` is about to put its fields `kept` there.
 
     `swap_tensors` assigns to each of the two, and exchanges their data afterwards. So the first
     cannot see its new dtype and device, and the second, which still has them, acts for both.
@@ -155,4 +155,6 @@ def follow_swap(t: torch.Tensor, incoming: dict[str, Any], kept: Collection[str]
         incoming[_SWAP] = _Swap(id(t), here, fields, outgoing.pop(ASSIGNED, ()))
         return
     _follow(outgoing, first.kept, first.placement, here, first.assigned)
-    _follow(incoming, fields, here, first.placement)
+    own = {field.name: outgoing[field.name] for field in fields}
+    _follow(own, fields, here, first.placement)
+    incoming.update(own)

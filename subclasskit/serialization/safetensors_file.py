@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from .._core.memory import MemoryIndex, byte_range, span_nbytes
+from .._core.memory import byte_range, overlapping_groups, span_nbytes
 from ..errors import ArgumentError, SubclassError
 from . import files, integrity
 from .json_codec import DTYPE_NAMES, DTYPES
@@ -76,7 +76,7 @@ def _start(tensor: torch.Tensor) -> int:
 def aliasing(tensors: Mapping[str, torch.Tensor]) -> dict[str, tuple[str, int, tuple[int, ...]]]:
     """For each tensor that overlaps others: their first key, its offset from that, its strides."""
     found = {}
-    for group in MemoryIndex(tensors.items()).groups():
+    for group in overlapping_groups(tensors):
         first = min(group)
         for key in group:
             found[key] = first, _start(tensors[key]) - _start(tensors[first]), tensors[key].stride()
@@ -131,9 +131,10 @@ def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]
     # The memory of a conjugate or negative view does not hold its values.
     later: _Deferred = {k: partial(_on_host, t) for k, t in stored.items() if _has_lazy_bit(t)}
     views, strides = {}, {}
-    for group in MemoryIndex(item for item in stored.items() if item[0] not in later).groups():
+    for group in overlapping_groups({k: t for k, t in stored.items() if k not in later}):
         views.update(_store_as_views(group, stored, taken, later))
-    for key in [key for key, tensor in stored.items() if tensor.dtype not in _native_dtypes()]:
+    native = _native_dtypes()
+    for key in [key for key, tensor in stored.items() if tensor.dtype not in native]:
         tensor = stored.pop(key)
         base = _add_block(key, tensor.nbytes, stored, taken)
         later.pop(key, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import operator
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -15,7 +16,7 @@ from .._core import registry
 from .._core.fields import Field
 from .._core.module_tree import Modules
 from .._core.protocols import ManagedTensor
-from .._core.pytree import tensors_by_path, tensors_in
+from .._core.pytree import map_tensors, tensors_by_path, tensors_in
 from ..errors import ArgumentError
 from ..parameters.annotations import (
     Annotations,
@@ -192,6 +193,9 @@ class Reader(json_codec.Decoder):
                 values[key] = own[key]
             elif key not in given:
                 values[key] = fallback_value(field, f"the {cls.__name__} {where}")
+                if stored := tensors_in(given):
+                    to_device = operator.methodcaller("to", stored[0].device)
+                    values[key] = map_tensors(to_device, values[key])
         return values
 
     def _fields(self, cls: type, node: Any, where: str, depth: int) -> dict[str, Any]:

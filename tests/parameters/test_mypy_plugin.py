@@ -28,6 +28,12 @@ class Grouped(Sharded):
     ranks: list[int] = dataclasses.field(default_factory=list)
     rows: int = dataclasses.field(init=False)
 
+@sk.parameter
+class Trained(nn.Parameter):
+    loader: str = sk.field(persistent=False)
+    ema: torch.Tensor | None = sk.field(default=None, follows=True)
+    norm: float = sk.field(init=False)
+
 @sk.tensor
 class Tagged(torch.Tensor):
     elem: torch.Tensor
@@ -43,6 +49,7 @@ assert_type(p.shard(0, 2), torch.Tensor)
 assert_type(w.label, str)
 assert_type(sk.annotate(nn.Linear(2, 2), Sharded, shard_dim=1), nn.Linear)
 use(p)
+use(Trained(t, loader="a"))
 use(w)
 use(Grouped(Sharded(w), False, group="tp", shard_dim=1, ranks=[0]))
 
@@ -52,6 +59,9 @@ Sharded(t, limit=1)  # call-arg
 Sharded([1.0])  # arg-type
 Grouped(t)  # call-arg
 Grouped(t, group="tp", rows=1)  # call-arg
+Trained(t, ema=t)  # call-arg
+Trained(t, loader="a", norm=1.0)  # call-arg
+Trained(t, loader="a", ema=1)  # arg-type
 p.shard_dim = "one"  # assignment
 p.shard("0", 2)  # arg-type
 p.shard_dmi  # attr-defined

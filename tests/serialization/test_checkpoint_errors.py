@@ -68,8 +68,8 @@ def test_a_checkpoint_is_not_a_manifest(path):
 
 def test_a_newer_version(path):
     with edited(path) as header:
-        header.update(version=2, entries="something else")
-    assert_load_refused(Net(), path, "format version 2.*up to 1")
+        header.update(version=3, entries="something else")
+    assert_load_refused(Net(), path, "format version 3.*up to 2")
 
 
 def test_an_unknown_class_is_never_imported(path, monkeypatch):

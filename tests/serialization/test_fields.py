@@ -1,4 +1,4 @@
-"""What files make of fields that are not persistent, that follow, or that hold registered values."""
+"""What files make of fields with options, and of registered values."""
 
 import json
 from typing import Any
@@ -119,19 +119,19 @@ def test_manifests(wrap, path):
 def test_a_registered_value_in_a_wrapper_and_in_containers(path):
     def build(curvature):
         model = sk.wrap(linear(), lambda weight: Curved(weight, Ball(curvature)))
-        return sk.annotate(model, Holds, value={"balls": [Ball(curvature)]})
+        return sk.annotate(model, Holds, anything={"balls": [Ball(curvature)]})
 
     sk.save(build(2.0), path)
     weight = sk.load(build(1.0), path).weight
-    assert weight.space.curvature == weight.value["balls"][0].curvature == 2.0
+    assert weight.space.curvature == weight.anything["balls"][0].curvature == 2.0
 
 
 def test_a_value_that_is_not_registered(path):
     class Sphere(Ball):
         pass
 
-    with pytest.raises(sk.SubclassError, match=r"(?s)weight.Holds.value.*sk\.register_value"):
-        sk.save(sk.annotate(linear(), Holds, value=Sphere(1.0)), path)
+    with pytest.raises(sk.SubclassError, match=r"(?s)weight.Holds.anything.*sk\.register_value"):
+        sk.save(sk.annotate(linear(), Holds, anything=Sphere(1.0)), path)
     sk.save(Layer(), path)
     with edited(path) as header:
         fields = header["entries"]["weight"]["annotations"]["tests.OnManifold"]
@@ -144,14 +144,14 @@ def test_functions_that_fail(path):
     class Odd:
         pass
 
-    model = sk.annotate(linear(), Holds, value=Odd())
+    model = sk.annotate(linear(), Holds, anything=Odd())
     for to_state, words in (lambda odd: 1 / 0, "ZeroDivision"), (lambda odd: odd, "another Odd"):
         sk.register_value(Odd, "tests.Odd", to_state, int)
-        with pytest.raises(sk.SubclassError, match=f"weight.Holds.value.*{words}"):
+        with pytest.raises(sk.SubclassError, match=f"weight.Holds.anything.*{words}"):
             sk.save(model, path)
     sk.register_value(Odd, "tests.Odd", lambda odd: "text", int)
     sk.save(model, path)
-    with pytest.raises(sk.SubclassError, match=r"weight\.value.*from_state.*ValueError"):
+    with pytest.raises(sk.SubclassError, match=r"weight\.anything.*from_state.*ValueError"):
         sk.load(linear(), path)
 
 
@@ -176,8 +176,8 @@ def test_bad_registrations(arguments, words):
     [
         (Loaded, {"weight_loader": len}, 1),
         (Trained, {"ema": torch.ones(2)}, 1),
-        (Holds, {"value": {"registered": [torch.ones(1)]}}, 1),
-        (Holds, {"value": (1, {2: Ball(1.0)})}, 2),
+        (Holds, {"anything": {"registered": [torch.ones(1)]}}, 1),
+        (Holds, {"anything": (1, {2: Ball(1.0)})}, 2),
         (NeedsLoader, {"loader": len}, 2),
     ],
 )

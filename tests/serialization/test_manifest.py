@@ -150,7 +150,7 @@ def test_loads_as_editors_save_it(model, path, encoding, newline):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 1', '"version": 2', "version 2.*up to 1"),
+        ('"version": 1', '"version": 3', "version 3.*up to 2"),
         ('"version": 1', '"version": "1"', "its version is '1'"),
         ('"version": 1', '"version": 1.0', "1.0, not a whole number"),
         ('"shard_dim": 1', '"shard_dim": NaN', "NaN is not JSON"),

@@ -6,7 +6,7 @@ from torch.nn.utils import parametrize
 
 import subclasskit as sk
 
-from .stacks import STACKS, Net
+from .stacks import STACKS, Averaged, Net, following_fields
 
 TOLERANCES = {torch.float64: 1e-10, torch.float32: 1e-4, torch.bfloat16: 0.1}
 
@@ -149,7 +149,11 @@ def compare(model, net, twin, precision=None, writes=1):
             leaf, what = weight.leaves[path], f"{name} {path}".strip()
             assert isinstance(param, nn.Parameter), f"{what} is a {type(param)}"
             assert param.requires_grad == leaf.requires_grad, f"{what}: requires_grad"
-            assert sk.annotations_of(param) == weight.annotations, f"{what}: annotations"
+            found = sk.annotations_of(param)
+            if Averaged in found:
+                torch.testing.assert_close(found[Averaged], following_fields(param), rtol=0, atol=0)
+                found[Averaged] = {}
+            assert found == weight.annotations, f"{what}: annotations"
             slack = writes * weight.stack.rounding
             leaf.data.copy_(assert_matches(what, param, leaf, slack=slack))
             grad = assert_matches(f"the gradient of {what}", param.grad, leaf.grad, precision)

@@ -60,10 +60,28 @@ class NoDecay(nn.Parameter):
     pass
 
 
+@sk.parameter(name="lifecycle.Averaged")
+class Averaged(nn.Parameter):
+    ema: torch.Tensor = sk.field(init=False, follows=True)
+    main_grad: torch.Tensor = sk.field(init=False, follows=True, keep_dtype=True)
+
+    def __post_init__(self):
+        self.ema, self.main_grad = following_fields(self).values()
+
+
+def following_fields(param):
+    """What `Averaged` must hold, wherever its parameter has gone."""
+    return {
+        "ema": torch.full((2,), 0.5, dtype=param.dtype, device=param.device),
+        "main_grad": torch.full((2,), 1 / 3, dtype=torch.float32, device=param.device),
+    }
+
+
 ANNOTATIONS = {
     "bare": {},
     "one annotation": {NoDecay: {}},
     "two annotations": {Sharded: {"shard_dim": 1}, NoDecay: {}},
+    "following fields": {Averaged: {}},
 }
 
 

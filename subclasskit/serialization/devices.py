@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable
 
 import torch
 
 from ..errors import ArgumentError
 from ..wrappers import is_wrapper
 from .safetensors_file import CPU, TensorFile, add_tensor
-from .tensor_codec import Writer
+from .tensor_codec import Replacing, Writer
 
 
 def _field_devices(tensor: torch.Tensor, where: str) -> dict[str, torch.device]:
@@ -30,11 +29,15 @@ def offloaded_keys(w: torch.Tensor, where: str) -> list[str]:
 
 def fetcher(
     file: TensorFile, old: torch.Tensor, name: str, device: torch.device, prefix: str = ""
-) -> Callable[[str], torch.Tensor]:
+) -> Replacing:
     """Reads the tensors that take the place of `old`, whose keys start with `prefix` or `name`.
 
     A field goes where `old` has it; else to the CPU if it was offloaded there; else with the value.
     """
     devices = _field_devices(old, prefix or name)
     home = device if old.is_meta else old.device
-    return lambda key: file.take(key, devices.get(key, CPU if key in file.on_cpu else home))
+
+    def fetch(key: str) -> torch.Tensor:
+        return file.take(key, devices.get(key, CPU if key in file.on_cpu else home))
+
+    return Replacing(fetch, name, old, home)

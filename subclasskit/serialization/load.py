@@ -22,13 +22,14 @@ from ..parameters import annotations_of, apply_annotations, following
 from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_class
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
+from ..wrappers.state_dict import add_hooks
 from . import files, integrity, links
 from .devices import fetcher
 from .exposed import restore_exposed
 from .key_matching import LoadItem, check_shape, format_names, match_keys
 from .safetensors_file import CPU, TensorFile, add_tensor, aliasing
 from .swap_parameter import as_parameter, swap_data
-from .tensor_codec import Reader, Writer, declared_extra_state, extra_state_modules
+from .tensor_codec import Reader, Replacing, Writer, declared_extra_state, extra_state_modules
 
 
 @files.gc_paused()
@@ -115,6 +116,9 @@ def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device
         writes += [(module.set_extra_state, state) for module, state in extra_state]
         writes += [(hook, module, _compat.no_incompatible_keys()) for module, hook in hooks]
         last: list[Step] = [(preserve, model)] if annotated else []
+        # No module has seen these wrappers assigned, and some may have fields to leave out.
+        wrapped = (item for item in items if item.built is not None and is_wrapper(item.built))
+        last += [(add_hooks, slot.module, slot.get()) for item in wrapped for slot in item.slots]
         # Copying cannot fail, so the old values are kept only if code follows that may.
         if extra_state or replaces or any(_runs_foreign_hook(module) for module, _ in hooks):
             for target in (t for item in items for t in (item.targets or {}).values()):
@@ -155,7 +159,9 @@ def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None
     if file.is_slow_to_read:
         # A trial on the mapped tensors finds a fault in the last entry without reading the rest.
         for item in replaced:
-            _build(item, Reader(lambda key: file.peek(key).detach(), {item.name: item.old}))
+            _build(
+                item, Reader(Replacing(lambda key: file.peek(key).detach(), item.name, item.old))
+            )
     for item in replaced:
         item.built = _build(item, _reader(file, item, device))
         if not file.has_checksum:
@@ -163,7 +169,7 @@ def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None
 
 
 def _reader(file: TensorFile, item: LoadItem, device: torch.device) -> Reader:
-    return Reader(fetcher(file, item.old, item.name, device), {item.name: item.old})
+    return Reader(fetcher(file, item.old, item.name, device))
 
 
 def _targets(item: LoadItem, file: TensorFile) -> dict[str, torch.Tensor] | None:

@@ -13,6 +13,7 @@ from torch import nn
 from .. import _compat
 from .._core.module_tree import Entry, Modules, named_modules, named_slots, unique_tensors
 from ..errors import ArgumentError
+from ..models.held import Holder
 from ..models.select import require_module
 from ..parameters import annotations_of
 from ..parameters.class_cache import parts_of
@@ -36,6 +37,11 @@ def save(model: nn.Module, path: files.Path) -> None:
     if any(_compat.customizes_state_dict(module) for _, module in modules):
         _check_state_dict(model, modules)
     slots = named_slots(modules)
+    non_persistent = [name for name, slot in slots.items() if not slot.persistent]
+    for name in non_persistent:
+        # It is a field with persistent=False, of an exposed wrapper.
+        if isinstance(slots[name].module, Holder):
+            del slots[name]
     entries = unique_tensors(slots)
     names = {id(entry.tensor): entry.names[0] for entry in entries}
     tensors: dict[str, torch.Tensor] = {}
@@ -59,7 +65,7 @@ def save(model: nn.Module, path: files.Path) -> None:
     header["exposed"] = record_exposed(model, tensors, on_cpu)
     if on_cpu:
         header["on_cpu"] = on_cpu
-    header["non_persistent"] = [name for name, slot in slots.items() if not slot.persistent]
+    header["non_persistent"] = [name for name in non_persistent if name in slots]
     header["extra_state"] = {
         name: writer.value(module.get_extra_state(), name, declared_extra_state(module))
         for name, module in extra_state_modules(modules).items()

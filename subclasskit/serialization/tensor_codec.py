@@ -6,7 +6,7 @@ import functools
 import operator
 import typing
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -142,13 +142,20 @@ class Writer(json_codec.Encoder):
         }
 
 
-class Reader(json_codec.Decoder):
-    """`own` has the model's tensors by name. Their wrappers keep the fields that files lack."""
+class Replacing(NamedTuple):
+    """Fetches the tensors for what takes the place of `old`, which supplies what the file lacks."""
 
-    def __init__(
-        self, fetch: Callable[[Any], torch.Tensor], own: Mapping[str, torch.Tensor] | None = None
-    ) -> None:
-        self._fetch, self._own = fetch, own or {}
+    fetch: Callable[[Any], torch.Tensor]
+    name: str
+    old: torch.Tensor
+    # Where a wrapper goes that holds no tensor.
+    device: torch.device | None = None
+
+
+class Reader(json_codec.Decoder):
+    def __init__(self, source: Replacing | Callable[[Any], torch.Tensor]) -> None:
+        self._place = source if isinstance(source, Replacing) else None
+        self._fetch = source.fetch if isinstance(source, Replacing) else source
 
     def annotations(self, node: Any, where: str) -> Annotations:
         found = {}
@@ -181,11 +188,12 @@ class Reader(json_codec.Decoder):
         json_codec.check_fields(cls, given, *_all_and_required(cls), where)
         if _left_out(cls):
             given |= self._own_fields(cls, given, where)
-        return wrapper_from_state(WrapperState(cls, given, form))
+        device = None if self._place is None else self._place.device
+        return wrapper_from_state(WrapperState(cls, given, form), device=device)
 
     def _own_fields(self, cls: type, given: Mapping[str, Any], where: str) -> dict[str, Any]:
-        held = (item for name, t in self._own.items() for item in _wrappers_by_path(t, name))
-        old = dict(held).get(where)
+        place = self._place
+        old = None if place is None else dict(_wrappers_by_path(place.old, place.name)).get(where)
         own = wrapper_state(old).values if isinstance(old, cls) else {}
         values = {}
         for key, field in _left_out(cls).items():

@@ -3,6 +3,7 @@
 import torch
 from torch import nn
 from torch.nn.utils import parametrize
+from torch.utils._pytree import tree_map_only
 
 import subclasskit as sk
 
@@ -93,8 +94,7 @@ def layers_of(t):
     """The wrapper classes and static fields of a tensor, through every field."""
     if not sk.layers(t):
         return None
-    fields = sk.fields_of(t).items()
-    return sk.layers(t)[0], {k: layers_of(v) if torch.is_tensor(v) else v for k, v in fields}
+    return sk.layers(t)[0], tree_map_only(torch.Tensor, layers_of, sk.fields_of(t))
 
 
 def slot(net, name):

@@ -72,10 +72,6 @@ def enable_view_tracking() -> Any:
     return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False)
 
 
-def preserve_version_counters(tensors: Sequence[torch.Tensor]) -> Any:
-    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
-
-
 def sequence_nr(node: Any) -> int:
     return node._sequence_nr()
 

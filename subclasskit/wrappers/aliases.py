@@ -17,7 +17,14 @@ from .._core.pytree import tensors_in
 from ..errors import DispatchError
 from .containers import all_paths, tensor_paths, update_fields
 from .saved_versions import unread_fields
-from .wrapper_base import WrapperBase, field_values, is_wrapper, tensor_fields, with_fields
+from .wrapper_base import (
+    WrapperBase,
+    field_values,
+    is_wrapper,
+    tensor_fields,
+    with_fields,
+    with_meta,
+)
 
 W = TypeVar("W", bound=WrapperBase)
 _HOOK = "_sk_on_assign"
@@ -41,14 +48,14 @@ class _WriteBack:
 
     def __init__(self, sources: list[dict[str, Any]], unshared: frozenset[str]) -> None:
         self.sources, self.unshared = sources, unshared
-        # Whether autocast has copied the fields on the way from the last source.
-        self.cast = False
+        # The dtype of the last source, if autocast has copied the fields on the way from it.
+        self.cast: torch.dtype | None = None
 
     def __call__(self, new: WrapperBase) -> None:
         alias = _operand_with(self)
         if alias is None or alias.__dict__.get(_compat.PARAMETER_FLAG):
             # Outside a rule an alias has fields of its own, and from now on they differ.
-            self.sources, self.unshared, self.cast = [], frozenset(), False
+            self.sources, self.unshared, self.cast = [], frozenset(), None
             return
         spec = new._sk_spec
         changes = {n: v for n, v in field_values(new).items() if v is not vars(alias).get(n)}
@@ -60,7 +67,9 @@ class _WriteBack:
             )
         for state in self.sources:
             if (hook := state.get(_HOOK)) is not None and not isinstance(hook, _WriteBack):
-                hook(with_fields(new, _like(state, {**state, **changes}, list(field_values(new)))))
+                values = _like(state, {**state, **changes}, list(field_values(new)))
+                changed = with_fields(new, values)
+                hook(with_meta(changed, dtype=self.cast) if self.cast else changed)
         for state in self.sources:
             values = _like(state, changes, list(changes)) if self.cast else changes
             update_fields(spec, state, values)
@@ -92,8 +101,12 @@ def writing_through_casts(fn: Callable[..., Any]) -> Callable[..., Any]:
             hook = w._sk_on_assign
             if isinstance(hook, _WriteBack) and hook.cast:
                 for name in unread_fields(w):
-                    field = vars(w)[name]
-                    watched.append((hook.sources[-1].get(name), field, field.clone()))
+                    original, field = hook.sources[-1].get(name), vars(w)[name]
+                    if _is_scalar(original) and _is_scalar(field):
+                        # It promotes no other operand, and a count in bfloat16 would stop at 256.
+                        update_fields(w._sk_spec, vars(w), {name: original})
+                    else:
+                        watched.append((original, field, field.clone()))
         out = fn(*args, **kwargs)
         with torch.no_grad():
             for original, field, before in watched:
@@ -102,6 +115,10 @@ def writing_through_casts(fn: Callable[..., Any]) -> Callable[..., Any]:
         return out
 
     return run
+
+
+def _is_scalar(t: Any) -> bool:
+    return type(t) is torch.Tensor and t.dim() == 0 and not t.requires_grad
 
 
 def _operand_with(hook: _WriteBack) -> WrapperBase | None:
@@ -131,13 +148,13 @@ def mark_alias(alias: W, source: WrapperBase, *, temporary: bool = False, cast: 
         for name in all_paths(spec, state) if spec.containers else spec.names:
             if alias.__dict__.get(name) is not state[name]:
                 unshared |= {name}
-    earlier = state.get(_HOOK)
+    earlier, dtype = state.get(_HOOK), source.dtype if cast else None
     if isinstance(earlier, _WriteBack) and not state.get(_compat.PARAMETER_FLAG):
         # A loop that takes view after view is to build no endless chain.
         sources += earlier.sources[-_MOST_SOURCES:]
-        unshared, cast = unshared | earlier.unshared, cast or earlier.cast
+        unshared, dtype = unshared | earlier.unshared, earlier.cast or dtype
     hook = alias.__dict__[_HOOK] = _WriteBack(sources, unshared)
-    hook.cast = cast and bool(sources)
+    hook.cast = dtype
     return alias
 
 

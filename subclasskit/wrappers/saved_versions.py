@@ -113,7 +113,7 @@ def _modified(w: WrapperBase, path: str, node: Any) -> DispatchError:
 def restoring_fields(w: WrapperBase) -> Iterator[None]:
     """For a block that only puts back the values which `w` had, as an all-gather does."""
     tensors = list(_held(w))
-    with _compat.preserve_version_counters([t for t in tensors if not t.is_inference()]):
+    with _compat.preserve_versions([t for t in tensors if not t.is_inference()]):
         yield
     for t in filter(is_wrapper, tensors):
         t.__dict__.pop(_KEY, None)
@@ -136,19 +136,27 @@ def unread_fields(w: WrapperBase) -> frozenset[str]:
     unread = _UNREAD.get(key)
     if unread is None:
         base = view_base(w)
-        with _compat.disable_current_modes(), torch.no_grad(), untracked(), _Operands() as seen:
+        seen = _Operands(w.device)
+        with _compat.disable_current_modes(), torch.no_grad(), untracked(), seen:
             seen.ids.update(map(id, _held(decode(base))))
         unread = frozenset(n for n, t in held.items() if seen.ids.isdisjoint(map(id, _held(t))))
+        if unread and seen.branches:
+            # Another wrapper with other values may read them.
+            return unread
         if len(_UNREAD) >= _MOST_KNOWN:
             _UNREAD.clear()
         _UNREAD[key] = unread
     return unread
 
 
-class _Operands(_compat.SilentMode):
-    def __init__(self) -> None:
-        super().__init__()
+class _Operands(_compat.UndoingDraws):
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
         self.ids: set[int] = set()
+        self.branches = False
 
     def observe(self, op: Any, args: Any, kwargs: Any) -> None:
+        super().observe(op, args, kwargs)
         self.ids.update(map(id, tensors_in(args, kwargs)))
+        self.branches |= torch.Tag.data_dependent_output in getattr(op, "tags", ())
+        self.branches |= op is torch.ops.aten.is_nonzero.default

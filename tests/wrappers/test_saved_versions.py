@@ -157,3 +157,24 @@ def test_a_running_peak_does_not_disturb_training(differentiable, exposed, in_pl
         torch.autograd.grad(loss(plain), [x, plain.weight]),
     )
     assert_same(ours.weight.peak, torch.maximum(x.abs().max(), plain(x).abs().max() * 9))
+
+
+def test_a_field_that_only_some_values_read_is_checked_for_those():
+    @sk.tensor
+    class Switched:
+        whole: torch.Tensor
+        extra: torch.Tensor
+        on: torch.Tensor
+
+        def materialize(self):
+            return self.whole + (self.extra if self.on else 0)
+
+    def step(on):
+        w = Switched(torch.ones(2), torch.ones(2), torch.tensor(on))
+        out = torch.ones(2, requires_grad=True) * w
+        w.extra.add_(1)
+        out.sum().backward()
+
+    step(False)
+    with pytest.raises(sk.SubclassError, match=MODIFIED):
+        step(True)

@@ -61,6 +61,12 @@ class Claim:
             pass
 
     def wait(self) -> None:
+        for claim in _queue.copy():
+            if claim.thread != self.thread or not claim.lock.locked():
+                break
+        else:
+            # Every write makes claims inside its own.
+            return
         ahead = itertools.takewhile(lambda claim: claim is not self, _queue.copy())
         earlier = []
         for claim in ahead:

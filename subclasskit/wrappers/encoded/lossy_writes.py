@@ -5,9 +5,10 @@ Comparing values waits for the device, so only the first write of each kind is l
 
 from __future__ import annotations
 
+import contextlib
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 
@@ -78,10 +79,11 @@ class Check:
         if small and _is_real_update(before, wanted) and _loses_update(before, wanted, got, 0.8):
             # The checkpoint that the wrapper was made from also differs by what is rounded away.
             # Twice that difference gets through, while twice a lost update is still lost.
-            with _compat.disable_current_modes(), untracked(), torch.no_grad():
+            with _unnoticed(new.device):
                 doubled = 2 * self.value - self.old
-                if _loses_update(before, _sample(doubled), _sample(encode(doubled)), 0.8):
-                    self._warn_of_update()
+                encoded = encode(doubled)
+            if _loses_update(before, _sample(doubled), _sample(encoded), 0.8):
+                self._warn_of_update()
 
     def _judge_copy(self, got: Tensor, *, whole: bool) -> bool:
         wanted = self.wanted
@@ -178,9 +180,18 @@ def _due(w: WrapperBase, kind: str, dense: Tensor, writer: object) -> Check | No
     return Check(w, kind, looks, writer)
 
 
+@contextlib.contextmanager
+def _unnoticed(device: torch.device) -> Iterator[None]:
+    """Modes, `sk.strict` and generators must not take the block for the program's own work."""
+    undoing = _compat.UndoingDraws(device)
+    with _compat.disable_current_modes(), untracked(), torch.no_grad(), undoing:
+        yield
+
+
 def _dense(t: Tensor) -> Tensor:
-    # The user's modes and `sk.strict` must not take this for the program's own work.
-    with _compat.disable_current_modes(), untracked(), torch.no_grad():
+    if not isinstance(t, WrapperBase):
+        return t
+    with _unnoticed(t.device):
         return fully_dense(t)
 
 

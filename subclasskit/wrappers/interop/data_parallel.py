@@ -54,7 +54,9 @@ def _is_replica(copy: Tensor, original: Tensor) -> bool:
 def _like(original: Tensor, piece: Tensor) -> Tensor:
     core = unwrap_transparent(original)
     moved = _is_replica(piece, original)
-    if is_encoded(core) and (moved or isinstance(original, torch.nn.Parameter)):
+    # Beside its original and outside the graph, a piece stays a view that writes to the buffer.
+    recorded = piece.grad_fn is not None and isinstance(original, torch.nn.Parameter)
+    if is_encoded(core) and (moved or recorded):
         # The buffer may have been written to, and then the fields no longer stand for the piece.
         if _holds(piece, core):
             piece = _EncodedCopy.apply(piece, [core])

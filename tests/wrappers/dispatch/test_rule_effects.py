@@ -95,6 +95,33 @@ def test_a_write_in_place_reaches_the_weight_under_autocast():
     assert torch.equal(w.peak, torch.tensor([3.0, 0.1234567]))
 
 
+def test_a_scalar_statistic_keeps_its_precision_under_autocast():
+    cls = doubling()
+
+    @cls.implements(F.linear)
+    def _(input, weight, bias=None):
+        weight.peak.add_(1)
+        return F.linear(input, weight.materialize(), bias)
+
+    w = nn.Parameter(cls(torch.ones(2, 2), torch.tensor(1001.0)))
+    with torch.autocast("cpu"):
+        for _ in range(3):
+            F.linear(torch.ones(1, 2), w)
+    assert w.peak == 1004
+
+
+@pytest.mark.filterwarnings("ignore::subclasskit.SubclassWarning")
+def test_an_assignment_reaches_an_exposed_weight_under_autocast():
+    layer = nn.Linear(2, 2)
+    layer.weight = nn.Parameter(calibrated()(torch.ones(2, 2), torch.zeros(())))
+    sk.expose(layer)
+    with torch.autocast("cpu"):
+        out = layer(torch.full((1, 2), 3.0))
+    out.sum().backward()
+    assert (layer.weight.peak, layer.weight.calls) == (3, 1)
+    assert {p.dtype for p in layer.parameters()} == {torch.float32}
+
+
 def test_an_assignment_does_not_reach_what_a_parameter_was_made_from():
     source = calibrated()(torch.ones(2, 2))
     F.linear(torch.ones(1, 2), nn.Parameter(source))

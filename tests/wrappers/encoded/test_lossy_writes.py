@@ -187,3 +187,27 @@ def test_only_the_first_writes_are_looked_at_and_it_is_no_fallback():
         assert step() > 1
     assert seen == {torch.ops.aten.add_.Tensor: 1}
     assert step() == 1
+
+
+@pytest.mark.parametrize("write", [torch.Tensor.add_, lambda w, t: setattr(w, "data", w + t)])
+def test_looking_at_a_first_write_draws_no_random_numbers(write):
+    @sk.tensor
+    class Dithered:
+        steps: torch.Tensor
+
+        def materialize(self):
+            return (self.steps + torch.rand_like(self.steps) / 1e6) / 64
+
+        @classmethod
+        def encode(cls, dense):
+            torch.rand(1)
+            return cls((dense * 64).round())
+
+    torch.manual_seed(0)
+    w, step, states = Dithered.encode(torch.randn(8, 8)), torch.randn(8, 8) / 1000, []
+    with pytest.warns(sk.SubclassWarning, match="discarded"):
+        for _ in range(3):
+            torch.manual_seed(1)
+            write(w, step)
+            states.append(torch.get_rng_state())
+    assert torch.equal(states[0], states[-1])

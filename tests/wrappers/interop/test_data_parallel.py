@@ -144,3 +144,13 @@ def test_a_flattened_submodule_is_replicated(leaf):
     plain(x.to(DEVICE)).sum().backward()
     for ours, theirs in zip(model.parameters(), plain.parameters(), strict=True):
         assert_close(ours.grad.cpu(), theirs.grad.cpu())
+
+
+def test_a_write_to_the_piece_for_an_encoded_weight_reaches_the_buffer():
+    parameters = list(encoded(net()).parameters())
+    with torch.no_grad():
+        flat = _flatten_dense_tensors(parameters)
+        expected = flat * 2
+        for piece in _unflatten_dense_tensors(flat, parameters):
+            piece.mul_(2)
+    assert torch.equal(flat, expected)

@@ -16,7 +16,7 @@ from torch import nn
 
 from .. import _compat
 from .._core import fields
-from .._core.pytree import tensors_in
+from .._core.pytree import inner_tensors, tensors_in
 from ..errors import ArgumentError
 from .containers import taken_apart
 from .encoded.meta_inference import anchored
@@ -52,14 +52,18 @@ def _on_registration(module: nn.Module, name: str, tensor: Tensor | None) -> Non
 def _layers(t: object) -> Iterator[WrapperBase]:
     if isinstance(t, WrapperBase):
         yield t
-        for field in tensor_fields(t).values():
-            yield from _layers(field)
+    if isinstance(t, Tensor) and type(t) not in (Tensor, nn.Parameter):
+        for inner in inner_tensors(t).values():
+            yield from _layers(inner)
+
+
+def _has_non_persistent(t: object) -> bool:
+    return any(w._sk_spec.non_persistent for w in _layers(t))
 
 
 def add_hooks(module: nn.Module, tensor: Tensor | None) -> None:
     """Gives the module its hooks if it needs them for this tensor, and does not have them yet."""
-    needed = any(w._sk_spec.non_persistent for w in _layers(tensor))
-    if needed and not _compat.has_state_dict_hook(module, leave_out):
+    if _has_non_persistent(tensor) and not _compat.has_state_dict_hook(module, leave_out):
         module.register_state_dict_post_hook(leave_out)
         module.register_load_state_dict_pre_hook(fill_in)
 
@@ -72,18 +76,30 @@ def leave_out(module: nn.Module, state: dict[str, Any], prefix: str, metadata: A
     for key, own in _own_tensors(module).items():
         entry = state.get(prefix + key)
         # With `keep_vars` the entry is the parameter itself.
-        if isinstance(entry, WrapperBase) and entry is not own:
-            set_data_from(entry, _changed(entry, None, _emptied))
+        if entry is not own and _has_non_persistent(entry):
+            state[prefix + key] = _changed_entry(entry, None, _emptied)
 
 
 def fill_in(module: nn.Module, state: dict[str, Any], prefix: str, *args: Any) -> None:
     for key, own in _own_tensors(module).items():
         entry = state.get(prefix + key)
-        if isinstance(entry, WrapperBase):
-            new = _changed(entry, own, functools.partial(_filled, prefix + key))
-            if new is not entry:
-                state[prefix + key] = copy.copy(entry)
-                set_data_from(state[prefix + key], new)
+        if _has_non_persistent(entry):
+            fill = functools.partial(_filled, prefix + key)
+            state[prefix + key] = _changed_entry(entry, own, fill)
+
+
+def _changed_entry(entry: Any, own: Any, change: Change) -> Tensor:
+    """A new entry, with the annotations of the old one, or the `DTensor` around its wrapper."""
+    if isinstance(entry, WrapperBase):
+        duplicate = copy.copy(entry)
+        set_data_from(duplicate, _changed(entry, own, change))
+        return duplicate
+    names, context = entry.__tensor_flatten__()
+    inner = {name: getattr(entry, name) for name in names}
+    for name in names:
+        if _has_non_persistent(inner[name]):
+            inner[name] = _changed_entry(inner[name], getattr(own, name, None), change)
+    return type(entry).__tensor_unflatten__(inner, context, entry.shape, entry.stride())
 
 
 def _changed(w: WrapperBase, own: Any, change: Change) -> WrapperBase:

@@ -97,6 +97,22 @@ class Masked(torch.Tensor):
         return Masked(dense, self.mask)
 
 
+@sk.tensor
+class Listed(torch.Tensor):
+    """It has each kind of field that `sk.field` and containers add."""
+
+    units: list[torch.Tensor]
+    scale: torch.Tensor = sk.field(keep_dtype=True)
+    owner: object = sk.field(default=None, persistent=False)
+
+    def materialize(self):
+        return (self.units[0] + self.units[1]) * self.scale
+
+    @classmethod
+    def encode(cls, dense):
+        return cls([dense / 4, dense / 4], dense.new_full((len(dense), 1), 2.0))
+
+
 class Net(nn.Module):
     """Its forward records the class and the annotations of the weight that it sees."""
 
@@ -143,6 +159,7 @@ KINDS = {
     "grouped": wrapped(Grouped.encode),
     "masked": wrapped(lambda t: Masked(t, t > -0.2)),
     "fixed": wrapped(fixed, trained=False),
+    "listed": wrapped(Listed.encode),
     "read-only": wrapped(low_rank, trained=False),
     "exposed": lambda model: sk.expose(wrapped(low_rank)(model)),
     "block diagonal": wrapped(block_diagonal),

@@ -10,6 +10,7 @@ import subclasskit as sk
 from tests.distributed.models import (
     Fixed,
     Grouped,
+    Listed,
     Role,
     Scaled,
     alone,
@@ -91,7 +92,8 @@ def _(input, weight, bias=None):
     ("kind", "sizes"),
     [(kind, sizes) for kind in SHARDABLE for sizes in ("uneven", "empty")]
     + [(kind, "even") for kind in ("frozen", "grouped", "exposed blocks")]
-    + [("fixed", "uneven"), ("masked", "uneven"), ("tagged fields", "uneven")],
+    + [("fixed", "uneven"), ("masked", "uneven"), ("tagged fields", "uneven")]
+    + [("listed", "uneven")],
 )
 @on_two_ranks
 def test_shards_keep_their_values_and_train_as_one_process(kind, sizes):
@@ -232,6 +234,22 @@ def test_mixed_precision_computes_as_a_cast_model_does(kind):
     )
     out.sum().backward()
     assert model.up.bias.grad.dtype == torch.float32
+
+
+@on_two_ranks
+def test_mixed_precision_and_state_dicts_follow_the_options_of_fields():
+    layer, seen = linear(Listed.encode, 7, 4), []
+    layer.weight.owner = "the model"
+    fully_shard(layer, mesh=mesh(), mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    layer.register_forward_pre_hook(
+        lambda m, _: seen.extend(t.dtype for t in (m.weight, m.weight.units[0], m.weight.scale))
+    )
+    layer(torch.randn(3, 4, device=DEVICE))
+    assert seen == [torch.bfloat16, torch.bfloat16, torch.float32]
+    state = layer.state_dict()
+    assert local(state["weight"]).owner is None
+    layer.load_state_dict(state)
+    assert local(layer.weight).owner == "the model"
 
 
 @pytest.mark.parametrize("kind", ["transparent", "encoded"])

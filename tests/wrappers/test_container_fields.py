@@ -218,6 +218,11 @@ def test_a_differentiable_rule_reaches_the_items():
         got = torch.autograd.grad(F.linear(x, Product(factors)).sum(), factors)
     assert_close(got, torch.autograd.grad(F.linear(x, factors[0] @ factors[1]).sum(), factors))
 
+    torch.compiler.reset()
+    model = sk.expose(layer_of(lambda _: Product([t.detach() for t in factors])))
+    out = torch.compile(model, backend="aot_eager", fullgraph=True)(x)
+    assert_close(torch.autograd.grad(out.sum(), list(model.parameters())), got)
+
 
 def test_summary_counts_every_item():
     assert sk.summary(layer_of(Sum.encode)).stored_bytes == 2 * 3 * 4 * 4

@@ -285,7 +285,8 @@ class Fields(Holder):
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Any:
         super()._apply(fn, recurse)
         if self._sk_inferred is not None:
-            self._sk_show(fn(torch.empty(0, dtype=self._sk_dtype or self._sk_inferred)).dtype)
+            probe = torch.empty(0, dtype=self._sk_dtype or self._sk_inferred, device="cpu")
+            self._sk_show(fn(probe).dtype)
         return self
 
     def _sk_show(self, dtype: torch.dtype) -> None:

@@ -232,6 +232,7 @@ def _assign(item: LoadItem, undo: Transaction) -> None:
     for slot in item.slots:
         if (before := slot.get()) is not tensor:
             slot.put(tensor, undo)
+        add_hooks(slot.module, tensor)
         if is_wrapper(tensor) and slot.is_parameter and isinstance(slot.module, nn.RNNBase):
             # Only an assignment tells an RNN that it can no longer flatten its weights.
             undo.on_rollback(setattr, slot.module, slot.key, before)

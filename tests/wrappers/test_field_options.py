@@ -159,6 +159,51 @@ def test_a_write_keeps_the_loader():
     assert_close(sk.materialize(model.weight), dense * 2)
 
 
+def test_a_loaded_model_leaves_the_loader_out_too(tmp_path):
+    sk.save(sk.wrap(linear(), Loaded.encode), tmp_path / "file")
+    sk.load(model := linear(), tmp_path / "file")
+    model.weight.loader = model.reset_parameters
+    assert model.state_dict()["weight"].loader is None
+
+
+@sk.tensor(name="options.Rows", rowwise=True)
+class Rows:
+    units: dict[str, Tensor]
+    scale: Tensor = sk.field(keep_dtype=True)
+    tables: list[Tensor] = sk.field(shared=True, persistent=False)
+    loader: Callable | None = sk.field(default=None, persistent=False)
+
+    def tensor_meta(self):
+        return self.units["a"].shape, self.scale.dtype, self.scale.device
+
+    def materialize(self):
+        return (self.units["a"] + self.units["b"]) * self.scale * self.tables[0]
+
+    @classmethod
+    def encode(cls, dense, tables=None):
+        tables = tables or [dense.new_full((1,), 2.0)]
+        unit, scale = dense / tables[0] / 4, dense.new_full((*dense.shape[:-1], 1), 2.0)
+        return cls({"a": unit, "b": unit.clone()}, scale, tables)
+
+
+def test_the_options_hold_for_rows():
+    dense = torch.randn(5, 4, device=DEVICE).half()
+    w = Rows.encode(dense.float()).half()
+    w.loader = print
+    w[1:3] = dense[1:3] = 1.0
+    for part, wanted in ((w[2:], dense[2:]), (torch.cat([w, w]), torch.cat([dense, dense]))):
+        assert type(part) is Rows and part.loader is print
+        assert (part.units["a"].dtype, part.scale.dtype) == (torch.float16, torch.float32)
+        assert part.units["b"].shape == wanted.shape
+        assert_close(sk.materialize(part), wanted)
+    module = nn.Module()
+    module.register_buffer("rows", w)
+    with pytest.raises(sk.SubclassError, match=r"left out Rows\.tables"):
+        module.state_dict()["rows"] + 1
+    module.load_state_dict(reloaded(module.state_dict()))
+    assert_close(sk.materialize(w), dense)
+
+
 def shifted(by):
     return sk.wrap(linear(), lambda dense: Shifted(dense, torch.full((1,), by, device=DEVICE)))
 

@@ -2,19 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
+
 import torch
 
 from ... import _compat
 from ..._core import fields
 from ..containers import field_of
-from ..spec import LEFT_OUT, WrapperSpec
-from ..wrapper_base import WrapperBase, field_values, tensor_fields, view_base, with_fields
+from ..spec import LEFT_OUT
+from ..wrapper_base import (
+    WrapperBase,
+    field_values,
+    static_fields,
+    tensor_fields,
+    view_base,
+    with_fields,
+)
 from .fallback_tracking import untracked
 from .meta_inference import infer, raw_materialize, without_fields
 
 Tensor = torch.Tensor
-# Whether `materialize` reads a field, by class and name.
-_IS_READ: dict[tuple[WrapperSpec, str], bool] = {}
+# Whether `materialize` reads a field, by what it may branch on.
+_IS_READ: dict[Hashable, bool] = {}
+_MOST_KNOWN = 4096
 
 
 def follows_casts(field: Tensor) -> bool:
@@ -67,8 +77,12 @@ def with_unread_statics(w: WrapperBase, new: WrapperBase) -> WrapperBase:
 
 
 def _is_read(w: WrapperBase, name: str) -> bool:
-    key = w._sk_spec, name
+    others = [value for key, value in static_fields(w).items() if key != name]
+    statics = [v if isinstance(v, int | float | str) else id(v) for v in others]
+    key = (w._sk_spec, name, *tensor_fields(w), *statics)
     if key not in _IS_READ:
+        if len(_IS_READ) >= _MOST_KNOWN:
+            _IS_READ.clear()
         with torch.no_grad(), untracked(), _compat.DisableAutocast():
             _IS_READ[key] = isinstance(without_fields(view_base(w), [name], raw_materialize), str)
     return _IS_READ[key]

@@ -252,7 +252,7 @@ class _Field:
             return self
         state = w.__dict__
         if self.name not in state:
-            raise AttributeError(f"{type(w).__name__}.{self.name} has not been set")
+            raise AttributeError(f"{type(w).__name__}.{self.name} has not been set", name=self.name)
         rows = row_slice(w) if self.sliced and state.get("_sk_base") is not None else None
         return (state if rows is None else rows.__dict__)[self.name]
 

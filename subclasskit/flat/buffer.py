@@ -13,6 +13,7 @@ from torch import nn
 from .. import _compat
 from .._compat import callers
 from .._core.protocols import ManagedTensor
+from .._core.warn import warn_once
 from ..errors import ArgumentError
 from ..parameters import annotations_of
 from .gradients import Gradient
@@ -78,6 +79,18 @@ class FlatParameter(ReportsWrites, nn.Parameter, ManagedTensor):
     def _sk_written(self) -> None:
         if (bucket := self._sk_get_bucket()) is not None and not bucket.in_step:
             bucket.versions.buffer_written()
+
+    def __getattr__(self, name: str) -> Any:
+        # `getattr(p, "no_decay", False)` would take the default for every member.
+        bucket = None if name.startswith("_") else self._sk_get_bucket()
+        if bucket is not None and any(name in vars(member) for member in bucket.members):
+            warn_once(
+                ("attribute of a member", name),
+                f"{bucket.name} has no `{name}`, although some of its members have.\nMake it a "
+                "field of an annotation and flatten with the default buckets, or use parameters().",
+                stacklevel=2,
+            )
+        return object.__getattribute__(self, name)
 
     @property
     def grad(self) -> torch.Tensor | None:

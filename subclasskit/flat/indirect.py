@@ -44,6 +44,9 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
                 )
         with torch.enable_grad():
             value = _call(indir)
+        # C++ that goes round dispatch is to raise rather than crash. `torch.jit.save` follows a
+        # null pointer on the CPU, but refuses a meta storage.
+        on_meta = value.is_cpu and not _compat.is_fake(value)
         self = _compat.make_wrapper_subclass(
             cls,
             value.shape,
@@ -51,9 +54,13 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
             dtype=value.dtype,
             device=value.device,
             requires_grad=value.requires_grad,
+            storage_size=0 if on_meta else None,
         )
         self._sk_indir, self._sk_grad_indir, self._sk_cleared = indir, grad_indir, False
         with _compat.DisableTorchFunctionSubclass():
+            if on_meta:
+                _compat.move_storage_to_meta(self, value.numel() * value.itemsize)
+            _compat.set_throw_on_mutable_data_ptr(self)
             _compat.post_accumulate_grad_hooks(self)[-1] = _pass_gradient_on
         return self
 

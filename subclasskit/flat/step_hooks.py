@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,10 +11,14 @@ from torch.optim import Optimizer
 
 from .. import _compat
 from .._core.process_state import GlobalHook
+from .._core.warn import warn_once
 from ..errors import SubclassError
 from .buffer import BufferOwner, FlatParameter
 from .model_changes import START_AGAIN, join_names
 from .versions import ReportsWrites
+
+# Other libraries' optimizers that take a norm of each tensor. Only their names tell.
+_LAYERWISE = re.compile(r"(L(AMB|amb|ARS|ars)|Novo[Gg]rad|AdamP|SGDP)(?![a-z])")
 
 
 class _Lifetime:
@@ -101,6 +106,12 @@ def _check_optimizer(optimizer: Optimizer, buckets: list[BufferOwner]) -> None:
         raise SubclassError(
             f"{type(optimizer).__name__} looks at the shape of each parameter, which a flat "
             "buffer hides.\nGive it parameters() instead of flat_parameters()."
+        )
+    if _LAYERWISE.search(name := type(optimizer).__name__):
+        warn_once(
+            ("layerwise optimizer", name),
+            f"By its name, {name} takes a norm of each parameter, and here it gets that of a whole "
+            "flat buffer.\nGive it parameters() instead of flat_parameters().",
         )
     held = {id(param) for group in optimizer.param_groups for param in group["params"]}
     for bucket in buckets:

@@ -42,6 +42,9 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         unused: when a buffer is stepped and a member has no gradient, "raise" or take "zero".
     """
 
+    # Whether a parent's `named_modules` has listed the module in place of this wrapper.
+    _sk_is_child = False
+
     def __init__(
         self,
         module: nn.Module,
@@ -96,14 +99,18 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         """The buffers, then each parameter that is in no bucket."""
         return (param for _, param in self.named_flat_parameters())
 
-    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+    def named_modules(
+        self, memo: set[nn.Module] | None = None, *args: Any, **kwargs: Any
+    ) -> Iterator[tuple[str, nn.Module]]:
         # This is the first call that `fully_shard` makes on a module that it has marked.
         if not torch.compiler.is_compiling() and distributed.undo_start_of_sharding(self):
             raise SubclassError(
                 "fully_shard replaces each parameter by a DTensor, which cannot live in the "
                 "buffers of a FlattenParamsWrapper.\nShard the module that unflatten() returns."
             )
-        return self._sk_module.named_modules(*args, **kwargs)
+        if memo is not None and not torch.compiler.is_compiling():
+            self._sk_is_child = True
+        return self._sk_module.named_modules(memo, *args, **kwargs)
 
     def train(self, mode: bool = True) -> Any:
         self._sk_module.train(mode)
@@ -166,12 +173,13 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
     def __getitem__(self, key: Any) -> Any:
         return self._sk_module[key]  # type: ignore[index]
 
-    # `named_modules` lists the module in place of this wrapper, and DataParallel looks it up there.
+    # DataParallel looks each child up in a dict of `modules()`, and has no hook. Listing the
+    # wrapper there too would count the module's own parameters twice, so a child equals its module.
     def __hash__(self) -> int:
         return object.__hash__(self.__dict__.get("_sk_module", self))
 
     def __eq__(self, other: object) -> bool:
-        return other is self or other is self.__dict__.get("_sk_module", self)
+        return other is self or (self._sk_is_child and other is self._sk_module)
 
     def __repr__(self) -> str:
         buffers = f"{len(self._sk_buckets)} buffers, leaf={self._sk_leaf!r}"
@@ -217,6 +225,7 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         # Module.__setstate__ would give the wrapper tables of its own.
         self.__dict__.update(state)
         self.__dict__.pop("_sk_pending", None)
+        self.__dict__.pop("_sk_is_child", None)
         for bucket in self._sk_buckets:
             bucket.held_model = None
 

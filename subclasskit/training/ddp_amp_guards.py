@@ -17,30 +17,43 @@ from .._compat import distributed
 from ..errors import SubclassError
 
 
-def refuse_scaled_loss(
-    factors: dict[Node, torch.Tensor], scaler: GradScaler | None, scan: _compat.GradScalerScan
-) -> None:
-    """Raises if one of the constants that the loss was multiplied by is a scaler's scale."""
-    if not factors:
-        return
-    scalers = scan.scalers() if scaler is None else [scaler]
-    scales = [s for s in map(_compat.grad_scaler_factor, scalers) if s is not None]
-    # Several losses are multiplied by a copy of the scale.
-    if any(f is s or f.item() == s.item() != 1 for f in factors.values() for s in scales):
-        raise SubclassError(
-            "ModuleOptimizer.backward: the loss was scaled by a GradScaler, which must see every "
-            "gradient before any step.\nBuild the optimizer with scaler=scaler and pass the loss "
-            "unscaled, or use scaler.scale(loss).backward() and then scaler.step(optimizer)."
-        )
-    # Only a factor of the loss itself counts, since a model may scale its activations.
-    values = (f.item() for node, f in factors.items() if _compat.has_scalar_output(node))
-    powers_of_two = (value >= 128 and math.frexp(value)[0] == 0.5 for value in values)
-    if scaler is None and scan.may_have_missed and any(powers_of_two):
-        raise SubclassError(
-            "ModuleOptimizer.backward: the loss was multiplied by a large power of two, as by a "
-            "GradScaler that gc.freeze() hides.\nBuild the optimizer with scaler=scaler and pass "
-            "the loss unscaled. If there is no scaler, multiply by a Python number."
-        )
+class ScaledLossCheck:
+    """Raises if one of the constants that a loss was multiplied by is a scaler's scale."""
+
+    def __init__(self) -> None:
+        self._scan = _compat.GradScalerScan()
+        # The numbers of factors and of scales with which a loss has passed the whole check.
+        self._passed: set[tuple[int, int]] = set()
+
+    def __call__(self, factors: dict[Node, torch.Tensor], scaler: GradScaler | None) -> None:
+        if not factors:
+            return
+        scalers = self._scan.scalers() if scaler is None else [scaler]
+        scales = [s for s in map(_compat.grad_scaler_factor, scalers) if s is not None]
+        # Reading a value waits for its device, and a loop that scales its loss does so at once.
+        case = len(factors), len(scales)
+
+        def value(t: torch.Tensor) -> float:
+            return t.item() if t.is_cpu or case not in self._passed else math.nan
+
+        # Several losses are multiplied by a copy of the scale.
+        if any(f is s or value(f) == value(s) != 1 for f in factors.values() for s in scales):
+            raise SubclassError(
+                "ModuleOptimizer.backward: the loss was scaled by a GradScaler, which must see "
+                "every gradient before any step.\nBuild the optimizer with scaler=scaler and pass "
+                "the loss unscaled, or use scaler.scale(loss).backward() and then "
+                "scaler.step(optimizer)."
+            )
+        # Only a factor of the loss itself counts, since a model may scale its activations.
+        values = (value(f) for node, f in factors.items() if _compat.has_scalar_output(node))
+        powers_of_two = (v >= 128 and math.frexp(v)[0] == 0.5 for v in values)
+        if scaler is None and self._scan.may_have_missed and any(powers_of_two):
+            raise SubclassError(
+                "ModuleOptimizer.backward: the loss was multiplied by a large power of two, as by "
+                "a GradScaler that gc.freeze() hides.\nBuild the optimizer with scaler=scaler and "
+                "pass the loss unscaled. If there is no scaler, multiply by a Python number."
+            )
+        self._passed.add(case)
 
 
 @contextlib.contextmanager

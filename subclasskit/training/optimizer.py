@@ -18,7 +18,7 @@ from .._core.ddp import DDPFinder, ddps_over, in_process_group
 from .._core.memory import MemoryIndex
 from ..errors import ArgumentError, SubclassError
 from .backward_graph import BackwardGraph, read_graph
-from .ddp_amp_guards import refuse_scaled_loss, require_reduction
+from .ddp_amp_guards import ScaledLossCheck, require_reduction
 from .joint import JointOptimizer, parameters_of
 from .overrides import Factory, build_optimizers, parameter_infos
 from .step_in_backward import OptimizedParameter, StepInBackward
@@ -84,8 +84,8 @@ class ModuleOptimizer(JointOptimizer):
         return self._ddp_finder
 
     @functools.cached_property
-    def _scaler_scan(self) -> _compat.GradScalerScan:
-        return _compat.GradScalerScan()
+    def _refuse_scaled_loss(self) -> ScaledLossCheck:
+        return ScaledLossCheck()
 
     def __getstate__(self) -> dict[str, Any]:
         keys = ("clip_value", "scaler", "_model", "_infos")
@@ -115,7 +115,7 @@ class ModuleOptimizer(JointOptimizer):
             (key, leaf) for key, e in entries.items() for leaf in pytree.leaf_tensors(e.param)
         )
         graph = read_graph(losses, memory)
-        refuse_scaled_loss(graph.factors, self.scaler, self._scaler_scan)
+        self._refuse_scaled_loss(graph.factors, self.scaler)
         if any(e.param.requires_grad for k, e in entries.items() if k not in graph.accumulators):
             self._refuse_replaced(entries)
 

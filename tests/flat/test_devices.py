@@ -212,3 +212,14 @@ def test_block_diagonal_arithmetic_causes_no_wait(use):
     scale, x = nn.Parameter(torch.ones((), device=DEVICE)), torch.ones(4, device=DEVICE)
     uses = {"w * 2": lambda: w * 2, "w @ w": lambda: w @ w, "w * scale": lambda: w * scale}
     assert_no_wait(stepper(lambda: (x @ uses[use]()).sum(), [w, scale]))
+
+
+def test_a_living_scaler_makes_a_module_optimizer_wait_only_once():
+    model, x = mlp().to(DEVICE), batch(0).to(DEVICE)
+    scaler, weight = torch.amp.GradScaler(DEVICE.type), torch.full((), 0.5, device=DEVICE)
+    optimizer = sk.ModuleOptimizer(model, torch.optim.AdamW)
+    with pytest.raises(sk.SubclassError, match="GradScaler"):
+        optimizer.backward(scaler.scale([model(x).sum()]))
+    assert_no_wait(lambda: optimizer.backward(model(x).sum() * weight))
+    with pytest.raises(sk.SubclassError, match="GradScaler"):
+        optimizer.backward(scaler.scale(model(x).sum()))

@@ -433,3 +433,21 @@ def test_a_compiled_layer_trains_without_the_dense_matrix(off_block):
 def test_bad_arguments(call, message):
     with pytest.raises(sk.SubclassError, match=message):
         call()
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda x, w: torch.tensordot(x, w, 1),
+        lambda x, w: torch.linalg.matmul(x, w),
+        lambda x, w: torch.rnn_tanh_cell(x, x, w, w, x[0], x[1]),
+    ],
+    ids=["tensordot", "linalg.matmul", "RNN cell"],
+)
+def test_a_product_inside_another_call_has_the_right_gradient_and_no_warning(use):
+    x, w = torch.randn(3, 4), torch.nn.Parameter(sk.BlockDiagonal(torch.randn(2, 2, 2)))
+    dense = sk.materialize(w).detach().requires_grad_()
+    for weight in (w, dense):
+        use(x, weight).square().sum().backward()
+    torch.testing.assert_close(w.grad.blocks, sk.BlockDiagonal.from_dense(dense.grad, 2).blocks)

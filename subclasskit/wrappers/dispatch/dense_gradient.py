@@ -31,6 +31,9 @@ def unrecorded_write(function: Any, culprit: object) -> DispatchError:
 
 
 def warn_not_followed(rule: Rule, why: str, way_out: str) -> None:
+    # The package's own rules have the derivative of the plain operator, so nothing is lost.
+    if str(getattr(rule.fn, "__module__", "")).startswith("subclasskit."):
+        return
     warn_once(
         ("differentiable", rule, why),
         f"Autograd cannot follow {rule}, although it is differentiable: {why}. Backward is that of "

@@ -8,6 +8,7 @@ are imported by their own names, so that their users are easy to find.
 from .autograd import *
 from .bookkeeping import *
 from .data import *
+from .decompositions import *
 from .dispatcher import *
 from .dynamo import *
 from .eval_frame import *

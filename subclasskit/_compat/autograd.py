@@ -200,3 +200,8 @@ def will_engine_execute_node(node: Any) -> bool:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:
         return True  # It refuses to answer for a leaf whose gradient `autograd.grad` returns.
+
+
+def is_compiled(node: Any) -> bool:
+    """Whether this node runs the backward of a compiled graph."""
+    return type(node).__name__ == "CompiledFunctionBackward"

@@ -13,6 +13,7 @@ from .. import _compat
 from .._core import fields
 from .._core.memory import byte_range
 from .._core.protocols import WrapperTensor
+from ..errors import DispatchError
 from ..parameters import annotations_of, combine
 from ..wrappers import Wrapper, layers, materialize
 
@@ -98,6 +99,12 @@ def unannotated_class(param: torch.Tensor) -> type:
 
 def dense(grad: torch.Tensor) -> torch.Tensor:
     """A gradient as a plain strided tensor, differentiably."""
+    for cls in layers(grad):
+        if any(field.follows for field in cls._sk_fields):  # type: ignore[attr-defined]
+            raise DispatchError(
+                f"A flat buffer would drop the companions of a gradient that is a {cls.__name__}.\n"
+                "Call sk.materialize on the model's inputs, or train without the buffer."
+            )
     return materialize(grad) if grad.layout == torch.strided else grad.to_dense()
 
 

@@ -16,6 +16,7 @@ from .._core.fields import equal
 from .._core.warn import warn_once
 from ..errors import ArgumentError, DispatchError
 from ..wrappers import autograd, is_wrapper, materialize, wrapper_state
+from ..wrappers.companions import require_no_companions
 from ..wrappers.containers import field_of, flattened, tensors_among
 from ..wrappers.encoded.field_options import follows_casts
 from ..wrappers.encoded.meta_inference import infer
@@ -245,6 +246,7 @@ class Fields(Holder):
             )
         if "base_shape" in wrapper_state(new).form:
             # The fields of a lazy view are those of its base.
+            require_no_companions(new, f"Assigning a view to an exposed {name}")
             new = encoded_like(view_base(new), materialize(new.detach()))
         values, tensors = field_values(new), self._sk_held()
         is_cast = not new._sk_spec.transparent and new.dtype != self().dtype
@@ -279,6 +281,8 @@ class Fields(Holder):
             elif isinstance(held, Fields):
                 yield from held._sk_assignments(value)
             else:
+                if not is_wrapper(held):
+                    require_no_companions(value, f"An assignment to the exposed {name}.{key}")
                 data = value.detach() if is_wrapper(held) else materialize(value.detach())
                 yield functools.partial(setattr, held, "data", data)
 

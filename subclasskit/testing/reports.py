@@ -26,6 +26,8 @@ _HINTS = {
     "operators": _OPERATOR_HINT,
     "views": "A view needs the right strides, and every field (scales too) viewed to match.",
     "writes": "Store each write back into the existing fields, through views too, or raise.",
+    "companions": "A rule must return the class, with each companion computed from those of its "
+    "operands. Operators that only move elements need no rule.",
     "autograd": "Autograd runs above __torch_dispatch__ and sees neither inner tensors nor work "
     "that __torch_function__ does on them. Use a torch.autograd.Function there.",
     "copying": "detach and clone must return the class with all its attributes; clone and "

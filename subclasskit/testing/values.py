@@ -21,6 +21,17 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return type(tensor) in (torch.Tensor, torch.nn.Parameter)
 
 
+def companion_names(tensor: torch.Tensor) -> list[str]:
+    """The companions of a propagating wrapper. Any other tensor has none."""
+    outermost: Any = layers(tensor)[:1]
+    return [field.name for cls in outermost for field in cls._sk_fields if field.follows]
+
+
+def holds_companions(tensor: torch.Tensor) -> bool:
+    inner = inner_tensors(tensor).values()
+    return bool(companion_names(tensor)) or any(map(holds_companions, inner))
+
+
 def unwrap_outermost(tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` with at least its outermost subclass taken off."""
     if not _compat.overrides_dispatch(tensor):

@@ -16,9 +16,10 @@ from .. import _compat
 from .._core.warn import warn_once
 from ..errors import DispatchError
 from .aliases import mark_alias
+from .companions import lifted, propagating_spec, require_no_companions
 from .containers import tensor_paths
 from .encoded.meta_inference import infer
-from .encoded.views import fully_dense, value_of
+from .encoded.views import value_alone, value_of
 from .saved_versions import track_fields, unread_fields
 from .spec import RULES, WrapperSpec
 from .transparent import has_layer
@@ -26,7 +27,9 @@ from .wrapper_base import (
     WrapperBase,
     can_wrap,
     field_values,
+    inner_of,
     is_encoded,
+    is_propagating,
     is_traced,
     iter_layers,
     make_wrapper,
@@ -115,7 +118,9 @@ class _Build(torch.autograd.Function):
         ctx.spec, ctx.statics, ctx.names = spec, statics, names
         detached = dict(zip(names, map(_detach, tensors), strict=True))
         w = _from_fields(spec, statics | detached, dtype)
-        if not spec.transparent:
+        if spec.companions:
+            ctx.leaves = [name for name, t in zip(names, tensors, strict=True) if t.is_leaf]
+        elif spec.encoded:
             ctx.meta = meta_of(w)
             # A rule may go on updating a field that the value does not depend on.
             unread = unread_fields(w) if spec.has_rules and not is_traced(w) else ()
@@ -128,6 +133,12 @@ class _Build(torch.autograd.Function):
         spec, wanted = ctx.spec, ctx.needs_input_grad[3:]
         if spec.transparent:
             return None, None, None, without_layer(grad, spec)
+        if spec.companions:
+            # The wrapper stands for its value, which does not depend on the companions.
+            for name, need in zip(ctx.names[1:], wanted[1:], strict=True):
+                if need and name in ctx.leaves:
+                    _warn_no_gradient(spec, name)
+            return None, None, None, _without_companions(grad, spec), *[None] * len(spec.companions)
         saved = [ctx.unread.get(i, t) for i, t in enumerate(ctx.saved_tensors)]
         core = unwrap_transparent(grad)
         if spec.defines("encode_grad") and _is_encoded_as(core, spec, ctx.names, saved):
@@ -163,6 +174,16 @@ def _warn_no_gradient(spec: WrapperSpec, name: str) -> None:
             "rule is differentiable in it.\nPass differentiable=True to the rule that reads it, "
             "or leave it out with sk.expose(model, fields=...).",
         )
+
+
+def _without_companions(t: Tensor, spec: WrapperSpec) -> Tensor:
+    """`t` with its value in place of its layer of this propagating class, if it has one."""
+    if not has_layer(t, spec):
+        return t
+    w: Any = t
+    if w._sk_spec is spec:
+        return decoded(w)
+    return with_layer(_without_companions(unwrap(w), spec), w._sk_spec, static_fields(w))
 
 
 def _is_encoded_as(
@@ -233,26 +254,33 @@ def with_layer(t: Tensor, spec: WrapperSpec, statics: Mapping[str, Any]) -> Tens
     return build(spec, {**statics, spec.inner: t})
 
 
-class _SameGradient(torch.autograd.Function):
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> Any:
-        return grads[0]
-
-
-class _Decode(_SameGradient):
-    """The value of an encoded wrapper, which has the wrapper's own gradient."""
+class _Decode(torch.autograd.Function):
+    """The value of an encoded or propagating wrapper, which has the wrapper's own gradient."""
 
     @staticmethod
     def forward(ctx: Any, w: WrapperBase) -> Tensor:
-        dense = value_of(w)
+        dense = _value(w)
         # An alias of a field could be changed in place behind autograd's back.
         base = _compat.view_base(dense)
         fields = tensor_fields(w).values()
+        # A compiled backward is traced for a gradient with companions, and takes no other.
+        lifts = is_propagating(w) and w._sk_spec.defines("lift") and _compat.is_compiled(w.grad_fn)
+        ctx.lifts = (w._sk_spec, static_fields(w)) if lifts else None
         return dense.clone() if base is not None or any(dense is t for t in fields) else dense
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        if ctx.lifts is None or has_layer(grads[0], ctx.lifts[0]):
+            return grads[0]
+        return with_fields(lifted(ctx.lifts[0], grads[0], "A compiled backward"), ctx.lifts[1])
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:
         return tangents[0]
+
+
+def _value(w: WrapperBase) -> Tensor:
+    return value_of(w) if w._sk_spec.encoded else inner_of(w)
 
 
 def _is_opaque_to_tracer(w: WrapperBase) -> bool:
@@ -260,16 +288,25 @@ def _is_opaque_to_tracer(w: WrapperBase) -> bool:
     return _compat.in_func_transform() or _compat.is_exporting() or _compat.is_tracked_by_make_fx(w)
 
 
+def _not_followed(spec: WrapperSpec, part: str, caller: str) -> DispatchError:
+    return DispatchError(
+        f"torch.func, torch.export and make_fx cannot follow the {part} out of a {spec.name}.\n"
+        f"Return the wrapper, and call {caller} outside."
+    )
+
+
 def decoded(w: WrapperBase) -> Tensor:
-    """`value_of(w)`, differentiably."""
+    """The value of one encoded or propagating wrapper, differentiably."""
     if _is_opaque_to_tracer(w):
         return _copied(w)
     track_fields((w,))
-    return _Decode.apply(w) if is_recorded([w]) else value_of(w)
+    return _Decode.apply(w) if is_recorded([w]) else _value(w)
 
 
 def _copied(w: WrapperBase) -> Tensor:
     """The dense value by way of ordinary operators."""
+    if spec := propagating_spec(w):
+        raise _not_followed(spec, "value", "sk.materialize")
     if is_encoded(w) and w._sk_base is None:
         return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device).copy_(w)
     return torch.empty(w.shape, dtype=w.dtype, device=w.device).copy_(w)
@@ -283,7 +320,7 @@ def materialized(t: Tensor) -> Tensor:
         track_fields((t,))
         while isinstance(t, WrapperBase) and t._sk_spec.transparent:
             t = unwrap(t)
-        return fully_dense(t)
+        return value_alone(t)
     shared = False
     while isinstance(t, WrapperBase):
         shared = t._sk_spec.transparent
@@ -307,7 +344,7 @@ class _Unpack(torch.autograd.Function):
 
 def can_differentiate_fields(w: Tensor) -> bool:
     """Whether the gradients of the fields would have anywhere to go, if a rule is to see any."""
-    if not is_encoded(w) or w._sk_base is not None or not is_recorded([w]):
+    if not (is_encoded(w) or is_propagating(w)) or w._sk_base is not None or not is_recorded([w]):
         return True
     return is_as_built(w) or w._sk_spec.defines("encode_grad")
 
@@ -329,15 +366,43 @@ def with_differentiable_fields(w: Tensor) -> Any:
         names = [n for n, t in tensor_fields(w).items() if t.is_floating_point() or t.is_complex()]
         fields = dict(zip(names, _Unpack.apply(w, names), strict=True))
     # Operators on the alias itself, as opposed to its fields, must still reach the wrapper.
-    alias: WrapperBase = _Alias.apply(w)
+    # A propagating one is built again, so that the rule can hand it to other differentiable rules.
+    alias = build(w._sk_spec, field_values(w) | fields) if is_propagating(w) else _Alias.apply(w)
     alias.__dict__.update(fields)
     return mark_alias(alias, w, temporary=True)
 
 
-class _Alias(_SameGradient):
+def differentiable_fields(w: WrapperBase) -> dict[str, Any]:
+    """The fields with their history. It raises where autograd has followed only the value."""
+    if _is_opaque_to_tracer(w):
+        raise _not_followed(w._sk_spec, "fields", "sk.fields_of")
+    if is_recorded([w]) and (w._sk_base is not None or not can_differentiate_fields(w)):
+        name = w._sk_spec.name
+        origin = "is a leaf" if w.grad_fn is None else f"comes from {w.grad_fn.name()}"
+        raise DispatchError(
+            f"The fields of this {name} have no history: it {origin}, so autograd has followed "
+            f"only its value.\nBuild the {name} from tensors that require grad, as sk.expose does, "
+            "and give each operator since then a rule with differentiable=True."
+        )
+    return field_values(with_differentiable_fields(w))
+
+
+def cloned(w: WrapperBase) -> Tensor:
+    """`w.clone()`, in which the fields of a propagating wrapper keep their history."""
+    if not (is_propagating(w) and is_as_built(w)):
+        return w.clone()
+    fields = {name: t.clone() for name, t in w.__dict__["_sk_fields_with_history"].items()}
+    return build(w._sk_spec, field_values(w) | fields)
+
+
+class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, w: WrapperBase) -> Tensor:
         return with_fields(w, {})
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return grads[0]
 
 
 def keep_gradient_encoded(w: WrapperBase) -> None:
@@ -363,6 +428,7 @@ def _encode_gradient(w: WrapperBase, grad: Tensor | None) -> Tensor | None:
         grad = unwrap(grad)
     fields = tensor_fields(core)
     if not _is_encoded_as(grad, core._sk_spec, list(fields), list(fields.values())):
+        require_no_companions(grad, f"{core._sk_spec.name}.encode_grad")
         grad = view_base(core).encode_grad(materialized(grad))  # type: ignore[attr-defined]
     if is_encoded(grad) and not grad.requires_grad and grad.stride() != core.stride():
         grad = with_meta(grad, stride=core.stride())

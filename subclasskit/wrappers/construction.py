@@ -14,6 +14,7 @@ from .._core.protocols import AnnotatedTensor
 from .._core.warn import warn_once
 from ..errors import ArgumentError, DefinitionError
 from . import autograd
+from .companions import separate, wrap_propagating
 from .containers import field_of, flattened, taken_apart, tensors_among, update_fields
 from .encoded.meta_inference import anchored, shapeless
 from .encoded.rowwise_views import row_slice
@@ -51,7 +52,7 @@ def construct(cls: type[WrapperBase], args: Args, kwargs: Kwargs) -> WrapperBase
     if autograd.is_recorded(tensors.values()):
         # A write to the wrapper would change the value of a field but not its history.
         values |= {name: t.clone() for name, t in tensors.items() if not _is_made_of_leaves(t)}
-    w = autograd.build(spec, values)
+    w = autograd.build(spec, separate(spec, values) if spec.companions else values)
     for t in tensors.values():
         if isinstance(t, AnnotatedTensor):
             w.__dict__["_sk_around"] = type(t).__name__
@@ -84,8 +85,11 @@ def _post_init(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
     """The fields after the user's `__post_init__`."""
     # An encoded wrapper has no shape yet: the hook may be there to reject these very fields.
     w: Any = shapeless(spec, values)
-    if spec.transparent and len(values) == len(spec.names):
-        w = wrap_transparent(spec, values[spec.inner], values)
+    if not spec.encoded and len(values) == len(spec.names):
+        if spec.transparent:
+            w = wrap_transparent(spec, values[spec.inner], values)
+        else:
+            w = wrap_propagating(spec, values)
         w._sk_under_construction = True
     w.__post_init__()
     for name in spec.names:
@@ -126,6 +130,10 @@ def replace_field(w: WrapperBase, name: str, value: Any) -> None:
     saved = w.__dict__.get("_sk_saved_versions")
     if spec.transparent and not is_traced(value):
         set_data_from(w, wrap_transparent(spec, value, w.__dict__))
+    elif spec.companions:
+        values = separate(spec, {**field_values(w), name: value})
+        changes = {name: values[name]}
+        set_data_from(w, wrap_propagating(spec, values))
     elif w._sk_on_assign is not None:
         w._sk_on_assign(with_fields(w, changes))
     update_fields(spec, w.__dict__, changes)

@@ -10,6 +10,7 @@ import torch
 
 from .._core import registry
 from ..errors import ArgumentError
+from .companions import separate, wrap_propagating
 from .containers import flattened
 from .encoded.meta_inference import anchored, device_of
 from .spec import ANCHOR, LEFT_OUT, WrapperSpec
@@ -36,7 +37,7 @@ class WrapperState(NamedTuple):
 def wrapper_state(w: WrapperBase) -> WrapperState:
     spec, base = w._sk_spec, w._sk_base
     form: dict[str, Any] = {}
-    if not spec.transparent:
+    if spec.encoded:
         form = {"dtype": w.dtype, "shape": list(w.shape), "stride": list(w.stride())}
     if base is not None:
         form |= dict(zip(("offset", "conj", "neg"), meta_of(w)[4:], strict=True))
@@ -63,14 +64,17 @@ def wrapper_from_state(
     spec: WrapperSpec = cls._sk_spec  # type: ignore[attr-defined]
     absent = [field.name for field in spec.non_persistent if field.name in left_out]
     values = _completed(spec, parts.values, absent)
-    if spec.transparent != (not form):
-        was, now = ("transparent", "encoded") if not form else ("encoded", "transparent")
+    if spec.encoded != bool(form):
+        other = "propagating" if spec.companions else "transparent"
+        was, now = ("encoded", other) if form else ("transparent or propagating", "encoded")
         raise ArgumentError(
             f"{spec.name} was {was} when it was saved, and is {now} now.\n"
             "Load it with the class as it was, and convert it."
         )
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
+    if spec.companions:
+        return wrap_propagating(spec, separate(spec, values))
 
     if ANCHOR in spec.hidden:
         values = anchored(spec, values, device)

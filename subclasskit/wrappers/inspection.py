@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from ..errors import ArgumentError
+from .autograd import differentiable_fields, is_recorded
 from .containers import nested, read_only
 from .encoded.rowwise_views import row_slice
 from .spec import WrapperSpec
@@ -22,7 +23,7 @@ def _require_tensor(t: object, caller: str) -> None:
 def materialize(t: torch.Tensor) -> torch.Tensor:
     """The dense value of `t` through all of our layers, differentiably.
 
-    Any other tensor is returned as it is.
+    Companions are left behind. Any other tensor is returned as it is.
     """
     _require_tensor(t, "sk.materialize")
     # The compiler puts a method call in its graph without tracing the Python behind it.
@@ -37,17 +38,26 @@ def layers(t: torch.Tensor) -> list[type]:
     return [t._sk_spec.cls, *(cls for field in tensor_fields(t).values() for cls in layers(field))]
 
 
-def fields_of(t: torch.Tensor) -> dict[str, Any]:
+def fields_of(t: torch.Tensor, *, differentiable: bool = False) -> dict[str, Any]:
     """The fields of the outermost wrapper, by name.
 
     Those of a lazy view are its base's, except that a row-wise wrapper's slice has only its rows.
+
+    With `differentiable` they have their history, so that a loss can be computed from them. That
+    raises unless `t` was built from them, or came from rules with `differentiable=True`.
     """
     if not isinstance(t, WrapperBase):
         raise ArgumentError(
             f"sk.fields_of: `t` is a {type(t).__name__}.\nPass an instance of an @sk.tensor class."
         )
+    if torch.compiler.is_dynamo_compiling() and isinstance(t, Wrapper) and type(t)._sk_names:
+        found = {name: getattr(t, name) for name in type(t)._sk_names}
+        tensors = [name for name, value in found.items() if isinstance(value, torch.Tensor)]
+        return found | {name: t._sk_field(name, differentiable) for name in tensors}
     rows = None if t._sk_base is None else row_slice(t)
-    return _as_declared(t._sk_spec, field_values(t if rows is None else rows))
+    shown = t if rows is None or (differentiable and is_recorded([t])) else rows
+    read = differentiable_fields if differentiable else field_values
+    return _as_declared(t._sk_spec, read(shown))
 
 
 def _as_declared(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
@@ -55,6 +65,6 @@ def _as_declared(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
 
 
 def is_transparent(cls: type) -> bool:
-    """Whether `cls` is a wrapper class with no `materialize`."""
+    """Whether `cls` is a wrapper class with no `materialize` and no companions."""
     spec = getattr(cls, "_sk_spec", None)
     return spec is not None and spec.transparent

@@ -129,7 +129,7 @@ def _held(t: Tensor) -> Iterator[Tensor]:
 def unread_fields(w: WrapperBase) -> frozenset[str]:
     """The tensor fields that the value does not depend on, such as statistics for calibration."""
     held = tensor_fields(w)
-    if w._sk_spec.transparent:
+    if not w._sk_spec.encoded:
         return frozenset()
     statics = [v if isinstance(v, int | float | str) else id(v) for v in static_fields(w).values()]
     key = (w._sk_spec, *held, *statics)

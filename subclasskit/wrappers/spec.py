@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 
@@ -11,7 +11,7 @@ from .._core.fields import Field
 from .._core.protocols import OperatorRunner
 from .._core.rules import RuleTable
 
-Hook = Literal["encode", "encode_grad", "merge", "dispatch", "__post_init__"]
+Hook = Literal["encode", "encode_grad", "merge", "dispatch", "lift", "__post_init__"]
 aten = torch.ops.aten
 
 # Fields that only some classes have, and that the user never sees: an empty tensor for a wrapper
@@ -37,6 +37,9 @@ def has_tensor_meta(cls: type, fields: tuple[Field, ...]) -> bool:
 class WrapperSpec:
     """The fields and hooks of one `@sk.tensor` class, and what dispatch has cached for it."""
 
+    # Until a propagating class is defined, no call spends time looking for companions.
+    any_has_companions: ClassVar[bool] = False
+
     def __init__(
         self, cls: Any, fields: tuple[Field, ...], transparent: bool, rowwise: bool
     ) -> None:
@@ -58,6 +61,10 @@ class WrapperSpec:
         self.static_names = tuple(name for name in self.names if name not in single)
         self.tensor_holders = tuple(n for n in self.names if n in single or n in self.containers)
         self.transparent = transparent
+        # A class is transparent, encoded or, if it has any of these, propagating.
+        self.companions = tuple(field.name for field in fields if field.follows)
+        self.encoded = not (transparent or self.companions)
+        WrapperSpec.any_has_companions |= bool(self.companions)
         self.inner = self.tensor_holders[0]
         self.rowwise = rowwise
         self.shared_names = tuple(field.name for field in fields if field.shared)

@@ -19,6 +19,7 @@ from .containers import ContainerAttribute
 from .encoded.meta_inference import decode
 from .encoded.rowwise_fields import check_declaration
 from .encoded.rowwise_views import add_field_attributes
+from .propagating.definition import add_per_field, check_definition
 from .spec import SPECS, WrapperSpec, enable_torch_function, has_tensor_meta
 from .state_dict import watch_modules
 from .wrapper import Wrapper
@@ -47,7 +48,9 @@ def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None 
 
     With one tensor field and no `materialize` it is transparent: operators run on that field and
     their results are wrapped again. With `materialize` it is encoded, and stands for the tensor
-    which that returns. `name` is what checkpoints call the class; by default, its import path.
+    which that returns. With fields of `sk.field(follows=True)` it is propagating: those go with the
+    value through every operator. `name` is what checkpoints call the class; by default, its import
+    path.
 
     `rowwise=True` declares that each vector along the last dimension is encoded alone, so that
     slices, lookups and writes touch only their rows. By default a subclass is as its parent.
@@ -56,8 +59,11 @@ def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None 
         return functools.partial(tensor, name=name, rowwise=rowwise)
     _check_class(cls)
     declared = fields.declared(cls, _RESERVED)
-    transparent = not hasattr(cls, "materialize")
+    encoded, propagating = hasattr(cls, "materialize"), any(field.follows for field in declared)
+    transparent = not (encoded or propagating)
     _check_fields(cls, declared, transparent)
+    if propagating:
+        check_definition(cls, declared)
     if rowwise is None:
         rowwise = hasattr(cls, "_sk_spec") and cls._sk_spec.rowwise
     check_declaration(cls, declared, rowwise)
@@ -71,13 +77,16 @@ def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None 
     for field in declared:
         if isinstance(vars(cls).get(field.name), dataclasses.Field):
             delattr(cls, field.name)
-    if not transparent and not hasattr(made.materialize, "_sk_public"):
+    if encoded and not hasattr(made.materialize, "_sk_public"):
         made.materialize = _public(made.materialize)
+    if propagating:
+        add_per_field(made)
 
     parents = [base._sk_spec for base in made.__mro__[1:] if "_sk_spec" in vars(base)]
     made._sk_fields = declared
     made.__signature__ = _signature(declared)
     made._sk_spec = spec = WrapperSpec(made, declared, transparent, rowwise)
+    made._sk_names = () if spec.containers or rowwise else tuple(f.name for f in declared)
     for field_name in spec.containers:
         setattr(made, field_name, ContainerAttribute(field_name))
     if spec.non_persistent:
@@ -210,7 +219,8 @@ def _check_fields(cls: type, declared: tuple[fields.Field, ...], transparent: bo
     if len(tensors) > 1:
         raise DefinitionError(
             f"{name} has several tensor fields ({', '.join(f.name for f in tensors)}) and no "
-            "materialize.\nDefine materialize(self) to return the tensor that they stand for."
+            "materialize.\nDefine materialize(self) to return the tensor that they stand for, or "
+            "declare all but the first with sk.field(follows=True)."
         )
     if tensors[0].is_optional:
         raise DefinitionError(

@@ -24,6 +24,7 @@ from .wrapper_base import (
     static_fields,
     transparent_layers,
     unwrap_transparent,
+    with_fields,
     wrap_like,
     wrap_transparent,
 )
@@ -147,7 +148,7 @@ def merged_statics(wrappers: Sequence[WrapperBase], op: object) -> Mapping[str, 
                 f"{spec.name}.merge returned {changes!r}.\n"
                 f"Return a dict whose keys are among the static fields: {', '.join(ours)}."
             )
-        w = wrap_transparent(spec, inner_of(w), {**ours, **changes})
+        w = with_fields(w, changes)
     return w.__dict__
 
 

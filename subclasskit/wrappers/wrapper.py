@@ -11,11 +11,13 @@ from .. import _compat
 from .._core.type_errors import SYMBOLS, checked_symbol
 from ..errors import ArgumentError, DefinitionError, DispatchError
 from . import autograd, copying
+from .companions import require_no_companions
 from .construction import construct, replace_field, warn_of_lost_annotations
 from .dispatch.registration import rule_decorator
 from .dispatch.resolution import torch_dispatch, torch_function
 from .encoded.mutation import assign, default_reencode
-from .encoded.views import fully_dense
+from .encoded.views import value_alone
+from .propagating.decomposition import number_source
 from .wrapper_base import (
     WrapperBase,
     declared_values,
@@ -64,6 +66,9 @@ class Wrapper(WrapperBase):
     def _sk_materialize(self) -> Tensor:
         return autograd.materialized(self)
 
+    def _sk_field(self, name: str, differentiable: bool) -> Tensor:
+        return (autograd.differentiable_fields(self) if differentiable else vars(self))[name]
+
     # ------------------------------------------------------------------ what torch would get wrong
 
     @property
@@ -106,7 +111,7 @@ class Wrapper(WrapperBase):
             warn_of_lost_annotations(self)
 
     def tolist(self) -> Any:
-        return fully_dense(self).tolist()
+        return value_alone(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
         if self.requires_grad and torch.is_grad_enabled() and not force:
@@ -114,9 +119,9 @@ class Wrapper(WrapperBase):
                 f"Can't call numpy() on a {self._sk_spec.name} that requires grad.\n"
                 "Use tensor.detach().numpy() instead."
             )
-        array = fully_dense(self).numpy(force=force)
-        if is_encoded(unwrap_transparent(self)):
-            # It is a decoded copy, so a write to it would be lost.
+        array = value_alone(self).numpy(force=force)
+        if isinstance(unwrap_transparent(self), WrapperBase):
+            # A write would be lost in a decoded copy, or would leave the companions behind.
             array.flags.writeable = False
         return array
 
@@ -127,6 +132,7 @@ class Wrapper(WrapperBase):
                 f"{wanted} needs the values in memory, and {core._sk_spec.name} only has their "
                 "encoding.\nUse one of its fields, or call sk.materialize on it first."
             )
+        require_no_companions(core, wanted)
         return core
 
     def data_ptr(self) -> Any:
@@ -150,7 +156,7 @@ class Wrapper(WrapperBase):
         return all(field.is_shared() for field in tensor_fields(self).values())
 
     def __format__(self, spec: str) -> str:
-        return format(fully_dense(self), spec) if self.dim() == 0 and spec else str(self)
+        return format(value_alone(self), spec) if self.dim() == 0 and spec else str(self)
 
     def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         name = type(self).__name__
@@ -159,7 +165,7 @@ class Wrapper(WrapperBase):
                 parts = [f"{key}={value!r}" for key, value in declared_values(self).items()]
             else:
                 # The fields are those of the base, and say little about the view.
-                name, parts = f"view of {name}", [repr(fully_dense(self))]
+                name, parts = f"view of {name}", [repr(value_alone(self))]
         if self.grad_fn is not None:
             parts.append(f"grad_fn=<{type(self.grad_fn).__name__}>")
         elif self.requires_grad:
@@ -200,12 +206,12 @@ def _as_number(convert: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     def method(self: Tensor) -> Any:
         # `torch.tensor` converts the items of a list with dispatch turned off.
         with _compat.enable_python_dispatch():
-            return convert(self)
+            return convert(number_source(self))
 
     return method
 
 
-for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__"):
+for _name in ("__bool__", "__complex__", "__float__", "__index__", "__int__", "item"):
     setattr(Wrapper, _name, _as_number(getattr(Tensor, _name)))
 
 # In the class body, `__eq__` would take away the hash.

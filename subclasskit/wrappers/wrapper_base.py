@@ -44,6 +44,8 @@ class WrapperBase(Tensor, WrapperTensor):
 
     _sk_spec: ClassVar[WrapperSpec]
     _sk_fields: ClassVar[tuple[Field, ...]]
+    # The names of the fields again, for the compiler. Empty where they are not read as they lie.
+    _sk_names: ClassVar[tuple[str, ...]]
     _sk_torch_function: ClassVar[Callable[..., Any]]
     # True on the instance that `__post_init__` and shape inference run the user's code on.
     _sk_under_construction: bool = False
@@ -85,7 +87,11 @@ def is_wrapper(value: object) -> TypeGuard[WrapperBase]:
 
 
 def is_encoded(value: object) -> TypeGuard[WrapperBase]:
-    return isinstance(value, WrapperBase) and not value._sk_spec.transparent
+    return isinstance(value, WrapperBase) and value._sk_spec.encoded
+
+
+def is_propagating(value: object) -> TypeGuard[WrapperBase]:
+    return isinstance(value, WrapperBase) and bool(value._sk_spec.companions)
 
 
 def is_lazy_view(value: object) -> TypeGuard[WrapperBase]:
@@ -133,7 +139,7 @@ def inner_of(w: WrapperBase) -> Tensor:
 
 
 def iter_layers(t: object) -> Iterator[WrapperBase]:
-    """The transparent wrappers from `t` inwards, then any encoded one under them."""
+    """The transparent wrappers from `t` inwards, then any other kind under them."""
     while isinstance(t, WrapperBase):
         yield t
         t = inner_of(t) if t._sk_spec.transparent else None
@@ -186,7 +192,11 @@ def make_wrapper(
     if device == _CPU and not spec.transparent and not _holds_fakes(spec, values):
         w = _compat.make_wrapper_subclass(*layout, storage_size=0)
         whole = base or meta
-        _compat.move_storage_to_meta(w, math.prod(whole.shape) * whole.dtype.itemsize)
+        count = math.prod(whole.shape)
+        if spec.companions and count:
+            # It lies as its value does, which may have gaps and an offset.
+            count = offset + 1 + sum((n - 1) * s for n, s in zip(shape, stride, strict=True))
+        _compat.move_storage_to_meta(w, count * whole.dtype.itemsize)
     else:
         w = _compat.make_wrapper_subclass(*layout)
     _compat.set_throw_on_mutable_data_ptr(w)
@@ -258,7 +268,9 @@ def with_fields(w: WrapperBase, changes: Mapping[str, Any]) -> WrapperBase:
         values = {path: values[path] for path in all_paths(spec, values)}
     if spec.transparent:
         return wrap_transparent(spec, values[spec.inner], values)
-    return make_wrapper(spec, meta_of(w), values, w._sk_base)
+    return make_wrapper(
+        spec, meta_of(w if spec.encoded else values[spec.inner]), values, w._sk_base
+    )
 
 
 def with_meta(w: WrapperBase, **changes: Any) -> WrapperBase:

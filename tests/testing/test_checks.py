@@ -69,8 +69,8 @@ def test_a_fault_is_caught(case, make, expected):
 
 def test_every_check_has_a_silent_fault_above():
     caught = {case.split(".")[0] for case, _, found in FAULTS if found == "wrong"}
-    # test_devices.py has the faults that need another device.
-    assert caught == set(CHECKS) - {"devices"}
+    # test_devices.py and test_companions.py have the faults that need a device or a companion.
+    assert caught == set(CHECKS) - {"companions", "devices"}
 
 
 def test_plain_tensors_pass_every_case():
@@ -80,6 +80,7 @@ def test_plain_tensors_pass_every_case():
         run_case(f"{check.name}.{name}", case, control)
         for check in CHECKS.values()
         for name, case in check.cases.items()
+        if check.name != "companions"
         if check.name != "devices" or torch.accelerator.is_available()
     ]
     assert [o.name for o in outcomes if o.status != "equal"] == ["metadata.flatten"]

@@ -1,6 +1,6 @@
 """The named checks. A check is a set of cases, and a case is one experiment on a `Trial`."""
 
-from . import contents, devices, execution, mutation, operations, persistence, training
+from . import companions, contents, devices, execution, mutation, operations, persistence, training
 from .trial import Check
 
 CHECKS: dict[str, Check] = {
@@ -12,6 +12,7 @@ CHECKS: dict[str, Check] = {
         operations.operators,
         operations.views,
         mutation.writes,
+        companions.companions,
         training.autograd,
         persistence.copying,
         persistence.saving,

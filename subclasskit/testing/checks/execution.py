@@ -51,7 +51,7 @@ def _state_dict(trial: Trial) -> None:
     trial.same("the entry", entry, plain, exact=True)
 
 
-def _compile(trial: Trial, function: Any, **options: Any) -> Any:
+def compiled_anew(trial: Trial, function: Any, **options: Any) -> Any:
     # The compiler caches by code object. A new one owes nothing to the subclasses checked before,
     # and leaves the caller's cache alone, which `torch.compiler.reset` would not.
     fresh = types.FunctionType(function.__code__.replace(), function.__globals__)
@@ -60,7 +60,7 @@ def _compile(trial: Trial, function: Any, **options: Any) -> Any:
 
 @compiled.case
 def _forward(trial: Trial) -> None:
-    function = _compile(trial, apply, dynamic=False)
+    function = compiled_anew(trial, apply, dynamic=False)
     # The second tensor shows whether the first was baked into the graph.
     for which in ("first", "second"):
         (made, plain), batch = trial.pair(), trial.batch()
@@ -69,7 +69,7 @@ def _forward(trial: Trial) -> None:
 
 @compiled.case
 def _dynamic(trial: Trial) -> None:
-    function, (made, plain) = _compile(trial, apply, dynamic=True), trial.pair()
+    function, (made, plain) = compiled_anew(trial, apply, dynamic=True), trial.pair()
     for rows in (3, 5):
         batch = trial.batch(rows)
         trial.same(f"the result for {rows} rows", function(made, batch), apply(plain, batch))
@@ -84,12 +84,12 @@ def _backward(trial: Trial) -> None:
     (made, plain), batch = trial.pair(), trial.batch()
     weight = trial.layer(made, trainable=True).weight
     weights = backward(trial, apply(plain.requires_grad_(), batch))
-    _compile(trial, _loss, dynamic=False)(weight, batch, weights).backward()
+    compiled_anew(trial, _loss, dynamic=False)(weight, batch, weights).backward()
     trial.holds("the gradient", gradient_of(weight), gradient_of(plain), plain)
 
 
 @compiled.case
 def _write(trial: Trial) -> None:
     made, before = trial.pair()
-    _compile(trial, lambda x: x.mul_(3), dynamic=False)(made)
+    compiled_anew(trial, lambda x: x.mul_(3), dynamic=False)(made)
     trial.holds("after a compiled write, the tensor", made, before * 3, before)

@@ -67,6 +67,7 @@ def _copy_subclass(trial: Trial) -> None:
 @writes.case
 def _copy_into_plain(trial: Trial) -> None:
     made, plain = trial.pair()
+    trial.needs_plain_target(made)
     target = trial.random()
     target.copy_(made)
     trial.same("after copy_, the plain target", target, plain, exact=True)

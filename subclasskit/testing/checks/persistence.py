@@ -54,13 +54,13 @@ def _needs_import(tensor: torch.Tensor) -> Iterator[None]:
         raise
 
 
-def _pickled(tensor: torch.Tensor) -> torch.Tensor:
+def pickled(tensor: torch.Tensor) -> torch.Tensor:
     with _needs_import(tensor):
         data = pickle.dumps(tensor)
     return pickle.loads(data)
 
 
-def _saved(tensor: torch.Tensor, weights_only: bool = False) -> torch.Tensor:
+def saved(tensor: torch.Tensor, weights_only: bool = False) -> torch.Tensor:
     file = io.BytesIO()
     with _needs_import(tensor):
         torch.save(tensor, file)
@@ -84,8 +84,8 @@ def _by_operator(run: Callable[..., None], operator: Callable[..., torch.Tensor]
 copying.cases["detach"] = _by_operator(_copy, lambda x: x.detach())
 copying.cases["clone"] = _by_operator(_separate_copy, lambda x: x.clone())
 copying.table(_copy, copy=copy.copy)
-copying.table(_separate_copy, deepcopy=copy.deepcopy, pickle=_pickled)
-saving.table(_copy, torch_save=_saved, weights_only=lambda x: _saved(x, weights_only=True))
+copying.table(_separate_copy, deepcopy=copy.deepcopy, pickle=pickled)
+saving.table(_copy, torch_save=saved, weights_only=lambda x: saved(x, weights_only=True))
 
 
 @saving.case
@@ -116,6 +116,7 @@ saving.table(_load, load_subclass=Trial.wrap, load_plain=lambda trial, plain: pl
 @saving.case
 def _into_plain(trial: Trial) -> None:
     made, plain = trial.pair()
+    trial.needs_plain_target(made)
     layer = trial.layer(trial.random())
     layer.load_state_dict({"weight": made})
     trial.same("the plain parameter", layer.weight, plain, exact=True)

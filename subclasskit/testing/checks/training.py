@@ -64,6 +64,8 @@ def _double_backward(trial: Trial) -> None:
         out = apply(weight, batch)
         (slope,) = torch.autograd.grad((out * out).sum(), batch, create_graph=True)
         (slope * slope).sum().backward()
+        # A gradient with companions could not be added to a plain one.
+        batch.grad = None
     trial.holds("the second-order gradient", gradient_of(made), gradient_of(plain), plain)
 
 

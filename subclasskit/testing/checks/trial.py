@@ -12,9 +12,10 @@ from torch import nn
 
 from ...errors import ArgumentError
 from ..calls import Call, compare_call, plain_equivalent
-from ..outcomes import Outcome, Wrong, attempt
+from ..outcomes import Outcome, Skip, Wrong, attempt
 from ..reports import FAILING
 from ..subject import Subject, clone_with_storage
+from ..values import holds_companions
 
 _SIMPLE = (bool, int, str, bytes, torch.dtype, type(None))
 
@@ -68,6 +69,10 @@ class Trial(Subject):
     def batch(self, rows: int = 4) -> torch.Tensor:
         """An input for `apply`."""
         return self.random(rows, *self.shape[1:] if len(self.shape) == 2 else self.shape)
+
+    def needs_plain_target(self, source: torch.Tensor) -> None:
+        if holds_companions(source):
+            raise Skip("a plain tensor has no room for the companions")
 
     def same_class(self, what: str, actual: torch.Tensor, original: torch.Tensor) -> None:
         if self.make is not _unwrapped and not isinstance(actual, type(original)):

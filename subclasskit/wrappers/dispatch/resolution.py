@@ -17,15 +17,18 @@ from ..._core.pytree import tensors_in
 from ..._core.rules import name_of
 from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
+from ..companions import carrier, inner_classes
 from ..encoded import fallback, rowwise_ops, rowwise_writes, structural_ops
 from ..encoded.locking import Claim
+from ..propagating import moves
+from ..propagating.decomposition import refuse, refuse_other_class
 from ..saved_versions import track_fields
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec, clear_routes
 from ..transparent import order_of, unwrap_and_run
 from ..wrapper_base import WrapperBase, inner_of, is_encoded, is_traced, is_wrapper, tensor_fields
 from . import steps
 from .overload_matching import is_composite, may_have_rule
-from .rule_call import dispatch_hook, linear_rule, operator_rule
+from .rule_call import core_decomposition, dispatch_hook, linear_rule, operator_rule
 from .steps import Run
 
 # This stage is `__torch_function__`, where a step runs as `run(function, types, args, kwargs)`.
@@ -89,7 +92,11 @@ def _may_be_linear(spec: WrapperSpec, schema: OpSchema) -> object:
 
 
 def _has_hook(spec: WrapperSpec, schema: OpSchema) -> bool:
-    return spec.transparent and spec.defines("dispatch")
+    return not spec.encoded and spec.defines("dispatch")
+
+
+def _only_moves(spec: WrapperSpec, schema: OpSchema) -> object:
+    return spec.companions and moves.handler_of(schema)
 
 
 # fmt: off
@@ -109,11 +116,15 @@ STEPS: tuple[Step, ...] = (
     Step("autocast copy",  GENERAL, steps.is_cast_for_rules,             steps.autocast_copy),
     Step("row operator",   GENERAL, rowwise_ops.applies,                 rowwise_ops.run),
     Step("row write",      GENERAL, rowwise_writes.applies,              rowwise_writes.run),
-    Step("structural",     GENERAL, lambda c, op: not c.transparent,     structural_ops.run),
+    Step("structural",     GENERAL, lambda c, op: c.encoded,             structural_ops.run),
     Step("decomposition",  GENERAL, lambda c, op: op.decompose,          steps.decompose),
+    Step("other class",    GENERAL, lambda c, op: c.companions,          refuse_other_class),
     Step("dispatch hook",  GENERAL, _has_hook,                           dispatch_hook, True),
     Step("unwrap",         GENERAL, lambda c, op: c.transparent,         unwrap_and_run, True),
-    Step("dense fallback", GENERAL, lambda c, op: not c.transparent,     fallback.run),
+    Step("dense fallback", GENERAL, lambda c, op: c.encoded,             fallback.run),
+    Step("move",           GENERAL, _only_moves,                         moves.run),
+    Step("core ATen",      GENERAL, lambda c, op: c.companions,          core_decomposition),
+    Step("no rule",        GENERAL, lambda c, op: c.companions,          refuse),
 )
 # fmt: on
 
@@ -237,12 +248,17 @@ def _choose_class(
     """The class that takes a call in which several meet, and its general steps.
 
     Transparent classes come first, and are unwrapped one at a time. Those with a rule for this
-    operator are unwrapped last, so that the rule sees every operand of its class.
+    operator are unwrapped last, so that the rule sees every operand of its class. Then comes a
+    class with companions, to which an encoded operand is a plain one.
     """
-    outer = {
-        w._sk_spec for w in tensors_in(args, kwargs) if is_wrapper(w) and w._sk_spec.transparent
-    }
-    spec = min(outer, key=lambda c: (_is_customized(c, schema), order_of(c)), default=spec)
+    operands = tensors_in(args, kwargs)
+    inner = inner_classes(operands)
+    wrappers = [w for w in operands if is_wrapper(w) and w._sk_spec not in inner]
+    outer = {w._sk_spec for w in wrappers if w._sk_spec.transparent}
+    if outer:
+        spec = min(outer, key=lambda c: (_is_customized(c, schema), order_of(c)))
+    else:
+        spec = carrier(wrappers) or spec
     route = spec.routes.get(id(schema.op)) or _new_route(spec, schema.op)
     return spec, route.general_outermost if len(outer) > 1 and not schema.is_view else route.general
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ from ..._core.rules import Rule, arguments_for, name_of
 from ...errors import DispatchError
 from .. import autograd
 from ..aliases import mark_alias, running, writing_through_casts
+from ..companions import aligned, inner_classes
 from ..encoded.fallback_tracking import report_fallback
 from ..encoded.meta_inference import infer, meta_tensor
 from ..encoded.rowwise_views import narrowed
 from ..encoded.structural_ops import UNDECLARED_VIEWS
 from ..encoded.views import is_transposed, transposed, value_of
+from ..propagating import decomposition
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec
 from ..wrapper_base import (
     WrapperBase,
@@ -121,13 +123,14 @@ def _call_recorded(rule: Rule, schema: OpSchema | None, call: Any, above: Functi
     return with_dense_gradient(rule, run, above, opaque)
 
 
-def _classes_of(tensors: Iterable[Tensor]) -> tuple[type, ...]:
+def _classes_of(tensors: list[Tensor]) -> tuple[type, ...]:
     """The operands' classes, each at most twice. A lazy view counts as a plain tensor."""
     classes: list[type] = []
+    inner = inner_classes(tensors)
     for t in tensors:
         cls: type = type(t)
         if isinstance(t, WrapperBase):
-            cls = t._sk_spec.cls if t._sk_base is None else Tensor
+            cls = t._sk_spec.cls if t._sk_base is None and t._sk_spec not in inner else Tensor
         if classes.count(cls) < 2:
             classes.append(cls)
     return tuple(classes)
@@ -170,7 +173,7 @@ def _run_write(schema: OpSchema, args: Args, kwargs: Kwargs, run: Callable[[], A
     if not isinstance(w, WrapperBase):
         out = run()
         for t in filter(is_wrapper, schema.targets(args, kwargs) if schema.has_out else ()):
-            if t._sk_spec.transparent and meta_of(t) != meta_of(inner_of(t)):
+            if not t._sk_spec.encoded and meta_of(t) != meta_of(inner_of(t)):
                 set_data_from(t, with_fields(t, {}))
         return out
 
@@ -185,7 +188,7 @@ def _run_write(schema: OpSchema, args: Args, kwargs: Kwargs, run: Callable[[], A
     if out is NotImplemented:
         return out
     source = out if is_wrapper(out) and out._sk_spec is spec else w
-    if spec.transparent or source is not w or is_lazy_view(w):
+    if not spec.encoded or source is not w or is_lazy_view(w):
         new = with_fields(source, {})
     else:
         new = make_wrapper(spec, infer(spec, field_values(w)), field_values(w))
@@ -215,7 +218,7 @@ def _unshared(out: Any, operands: list[Tensor], *, may_be_operand: bool) -> Any:
         if not is_wrapper(t) or (may_be_operand and any(t is given for given in operands)):
             return t
         own = _cloning_shared(t, theirs)
-        return t.clone() if own is not t and t.grad_fn is not None else own
+        return autograd.cloned(t) if own is not t and t.grad_fn is not None else own
 
     return map_tensors(unshare, out)
 
@@ -225,7 +228,9 @@ def _cloning_shared(t: Tensor, theirs: set[int]) -> Tensor:
         return t.clone() if _compat.memory_key(t) in theirs else t
     held = tensor_fields(t)
     fields = {name: _cloning_shared(field, theirs) for name, field in held.items()}
-    return t if all(fields[name] is held[name] for name in held) else with_fields(t, fields)
+    if all(fields[name] is held[name] for name in held):
+        return t
+    return with_fields(t, aligned(t._sk_spec, fields) if t._sk_spec.companions else fields)
 
 
 def operator_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -235,6 +240,11 @@ def operator_rule(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwarg
 def dispatch_hook(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     out = _run_rule(spec.cls.dispatch, (schema.op, args, dict(kwargs)), {}, schema, args, kwargs)
     return _as_result(schema, args, kwargs, _independent(schema, args, kwargs, out))
+
+
+def core_decomposition(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    # Where there is nothing to compute, a decomposition may return its operand.
+    return _independent(schema, args, kwargs, decomposition.decompose(spec, schema, args, kwargs))
 
 
 def _as_result(schema: OpSchema, args: Args, kwargs: Kwargs, out: Any) -> Any:
@@ -293,7 +303,7 @@ def _transposed_from(right: WrapperBase) -> WrapperBase | None:
         # The class has its own transpose, so only the strides can tell that it was taken.
         if right.dim() != 2 or right.stride(0) >= right.stride(1):
             return None
-        if not (spec.transparent or spec.has_rule(torch.ops.aten.t.default)):
+        if spec.encoded and not spec.has_rule(torch.ops.aten.t.default):
             return None
         weight: Any = right.t()
         return weight if isinstance(weight, WrapperBase) and not is_lazy_view(weight) else None

@@ -220,7 +220,7 @@ def metadata(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) ->
         return args[0].shape == args[1].shape
     if schema.name != "set_":
         # `plain.data = wrapper` asks this, but only below autograd does the question get here.
-        return is_wrapper(args[0]) or not is_encoded(unwrap_transparent(args[1]))
+        return is_wrapper(args[0]) or not is_wrapper(unwrap_transparent(args[1]))
     if "Storage" in schema.types:
         try:
             args[1].data_ptr()
@@ -272,8 +272,8 @@ def aliasing(run: Run) -> Run:
                 out = run(spec, schema, args, kwargs)
         else:
             out = run(spec, schema, args, kwargs)
-        # Any other view of a transparent wrapper is a value with static fields of its own.
-        same = not base._sk_spec.transparent or schema.name in ("t", "detach")
+        # Any other view of another kind of wrapper is a value with static fields of its own.
+        same = base._sk_spec.encoded or schema.name in ("t", "detach")
         if same and base._sk_spec.has_rules and isinstance(out, WrapperBase):
             mark_alias(out, base)
         return out
@@ -282,7 +282,7 @@ def aliasing(run: Run) -> Run:
 
 
 def is_cast_for_rules(spec: WrapperSpec, schema: OpSchema) -> bool:
-    return schema.qualified_name == "aten::_to_copy" and spec.has_rules and not spec.transparent
+    return schema.qualified_name == "aten::_to_copy" and spec.has_rules and spec.encoded
 
 
 def autocast_copy(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:

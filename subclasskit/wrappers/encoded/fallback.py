@@ -10,6 +10,7 @@ import torch
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import leaf_tensors, map_tensors, tensors_in
 from ...errors import DispatchError
+from ..companions import propagating_spec
 from ..spec import WrapperSpec
 from ..wrapper_base import (
     WrapperBase,
@@ -68,7 +69,8 @@ def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
 
 def blank(w: WrapperBase) -> Tensor:
     # Over another library's tensor the value may be of that class too, and only decoding tells.
-    if any(hasattr(leaf, "__tensor_flatten__") for leaf in leaf_tensors(w, through=WrapperBase)):
+    leaves = leaf_tensors(w, through=WrapperBase)
+    if propagating_spec(w) or any(hasattr(leaf, "__tensor_flatten__") for leaf in leaves):
         return _private_copy(w)
     return torch.empty_strided(w.shape, w.stride(), dtype=w.dtype, device=w.device)
 

@@ -19,7 +19,7 @@ from ..._core.warn import warn_once
 from ..spec import WrapperSpec
 from ..wrapper_base import WrapperBase, can_wrap, is_encoded, unwrap_transparent
 from .fallback_tracking import untracked
-from .views import fully_dense
+from .views import value_alone
 
 Tensor = torch.Tensor
 _UPDATE, _COPY, _ASSIGNMENT = "update", "copy", "assignment"
@@ -192,7 +192,7 @@ def _dense(t: Tensor) -> Tensor:
     if not isinstance(t, WrapperBase):
         return t
     with _unnoticed(t.device):
-        return fully_dense(t)
+        return value_alone(t)
 
 
 def _sample(t: Tensor) -> Tensor:

@@ -193,6 +193,8 @@ def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
 
     Those forget their devices, so where that matters it is run on fake tensors, which are slower.
     """
+    if spec.companions:
+        return meta_of(values[spec.inner])
     w = shapeless(spec, values)
     if spec.has_tensor_meta and (declared := _declared(w)) is not None:
         return declared

@@ -14,6 +14,7 @@ from ..._core import fields
 from ..._core.pytree import leaf_tensors
 from ..._core.transaction import Step, Transaction
 from ...errors import DispatchError
+from ..companions import aligned, lifted
 from ..containers import field_of
 from ..transparent import has_layer, move_outermost
 from ..wrapper_base import (
@@ -22,8 +23,10 @@ from ..wrapper_base import (
     declared_statics,
     is_empty,
     is_encoded,
+    is_propagating,
     meta_of,
     set_data_from,
+    static_fields,
     tensor_fields,
     transparent_layers,
     unwrap_transparent,
@@ -278,8 +281,10 @@ def converted(w: WrapperBase, value: Tensor) -> WrapperBase:
             return with_layers_of(w, move_outermost(value, spec))
         return with_layers_of(w, wrap_transparent(spec, value, w.__dict__))
     core = unwrap_transparent(value)
-    if is_encoded(core) and core._sk_spec is spec:
+    if isinstance(core, WrapperBase) and core._sk_spec is spec:
         return with_layers_of(w, core)
+    if spec.companions:
+        return with_layers_of(w, with_fields(lifted(spec, value, "`.data =`"), static_fields(w)))
     require_writable(w, "replacing its data")
     return replacement(view_base(w), wrap_like(fully_dense(value), transparent_layers(value)))
 
@@ -305,6 +310,8 @@ def with_layers_of(w: WrapperBase, new: WrapperBase) -> WrapperBase:
         old = held.get(name)
         if isinstance(old, WrapperBase) and (layered := converted(old, field)) is not field:
             changes[name] = layered
+    if changes and is_propagating(new):
+        changes = aligned(new._sk_spec, tensor_fields(new) | changes)
     return with_fields(new, changes) if changes else new
 
 

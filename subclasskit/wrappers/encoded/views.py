@@ -14,6 +14,7 @@ from ... import _compat
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors
 from ...errors import DispatchError
+from ..companions import require_no_companions
 from ..spec import ANCHOR
 from ..wrapper_base import (
     TensorMeta,
@@ -91,9 +92,22 @@ def _laid_out(dense: Tensor, meta: TensorMeta) -> Tensor:
 
 
 def fully_dense(t: Tensor) -> Tensor:
-    """The value of `t` through all of our layers, outside autograd."""
+    """The value of `t` through all of our layers, outside autograd. It refuses companions."""
+    require_no_companions(t, "A step that takes only dense tensors")
+    return value_alone(t)
+
+
+def dense_with_companions(t: Tensor) -> Tensor:
+    """Like `fully_dense`, but it stops at a propagating wrapper."""
+    while isinstance(t, WrapperBase) and not t._sk_spec.companions:
+        t = value_of(t) if t._sk_spec.encoded else inner_of(t)
+    return t
+
+
+def value_alone(t: Tensor) -> Tensor:
+    """Like `fully_dense`, for a caller that has been asked for the value without companions."""
     while isinstance(t, WrapperBase):
-        t = inner_of(t) if t._sk_spec.transparent else value_of(t)
+        t = value_of(t) if t._sk_spec.encoded else inner_of(t)
     return t
 
 

@@ -19,6 +19,7 @@ from ..._compat import callers, distributed
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors, tensors_in
 from ...errors import DispatchError
+from ..companions import propagating_spec
 from ..dispatch.resolution import EARLY, Step, register_steps
 from ..encoded.fallback_tracking import report_fallback
 from ..encoded.mutation import require_writable
@@ -73,6 +74,7 @@ def _copy(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> An
             _broadcast_fields(target, *broadcast)
             return target
         alike = is_encoded(source) and source._sk_spec is target._sk_spec
+        alike = alike and not (propagating_spec(target) or propagating_spec(source))
         sliced = alike and (is_lazy_view(target) or is_lazy_view(source))
         if sliced and not spec.has_rule(schema.op) and copy_exactly(target, source):
             return target
@@ -158,7 +160,7 @@ def _is_collective(spec: WrapperSpec, schema: OpSchema) -> bool:
     namespace = schema.qualified_name.partition("::")[0]
     writes = bool(schema.written) or schema.name in _RECEIVES
     communicates = namespace == "c10d" or (namespace == "_c10d_functional" and writes)
-    return communicates and not spec.has_rule(schema.op)
+    return communicates and not spec.companions and not spec.has_rule(schema.op)
 
 
 def _only(name: str, *, encoded: bool = False, over_rules: bool = False) -> Callable[..., bool]:

@@ -13,6 +13,7 @@ import torch
 from ... import _compat
 from ..._core import fields, registry
 from ..aliases import mark_traced
+from ..companions import wrap_propagating
 from ..containers import item_attributes, tensor_paths
 from ..encoded.meta_inference import device_of, infer
 from ..spec import BASE_PREFIX, RULES, WrapperSpec
@@ -95,6 +96,8 @@ def _rebuilt(
     inner = {name.removeprefix(BASE_PREFIX): t for name, t in inner.items()}
     items = item_attributes(spec, values)
     values |= {path: inner.get(items.get(path, path)) for path in tensor_paths(spec, values)}
+    if spec.companions:
+        return wrap_propagating(spec, values)
     _, dtype, view = context
     if view is None and (shape is None or stride is None):
         return make_wrapper(spec, infer(spec, values)._replace(dtype=dtype), values)

@@ -13,7 +13,7 @@ from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import tensors_in
 from ..._core.warn import warn_once
 from ..dispatch.resolution import EARLY, Step, register_steps
-from ..encoded.views import fully_dense
+from ..encoded.views import dense_with_companions, fully_dense
 from ..spec import WrapperSpec
 from ..transparent import has_layer
 from ..wrapper import extend_wrapper
@@ -36,10 +36,10 @@ def expected_tangent(w: WrapperBase) -> Tensor:
     """The kind of gradient to trace a backward for, when `w` is an output of the forward.
 
     Any gradient can be made plain, so it is plain unless that would keep a class's rules from
-    seeing it.
+    seeing it, or would drop its companions.
     """
     layers = transparent_layers(w)
-    dense = torch.ops.aten.detach.default(fully_dense(w))
+    dense = torch.ops.aten.detach.default(dense_with_companions(w))
     if any(t._sk_spec.has_rules or t._sk_spec.runs_operators for t in layers):
         tangent: Any = wrap_like(dense, layers)
         if not hasattr(dense, "__tensor_flatten__"):
@@ -111,6 +111,10 @@ def as_tangent(w: WrapperBase, context: Any, expected: Any = None) -> Tensor | N
     if spec is None:
         dense = fully_dense(w)
         return dense if expected is Tensor or type(dense) is expected else None
+    if spec.companions:
+        core = dense_with_companions(w)
+        same = is_wrapper(core) and core._sk_spec is spec and flatten(core)[1] == context
+        return core if same else None
     if not spec.transparent:
         return None
     inner = inner_of(w) if w._sk_spec is spec else w
@@ -131,7 +135,7 @@ def _note_rule_on_gradient(spec: WrapperSpec, schema: OpSchema, args: Args, kwar
 
 
 def _stores_gradient(spec: WrapperSpec, schema: OpSchema) -> bool:
-    return spec.transparent and schema.name in ("detach", "new_empty_strided")
+    return not spec.encoded and schema.name in ("detach", "new_empty_strided")
 
 
 def _store_as_view(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:

@@ -16,6 +16,7 @@ from ... import _compat
 from ..._core.warn import warn_once
 from ...errors import DispatchError
 from ..autograd import materialized, with_layer
+from ..companions import require_no_companions
 from ..wrapper_base import (
     is_encoded,
     is_traced,
@@ -31,6 +32,8 @@ Tensor = torch.Tensor
 def _flatten(run: Callable[[], Tensor], tensors: list[Tensor]) -> Tensor:
     if not any(map(is_wrapper, tensors)):
         return run()
+    for t in tensors:
+        require_no_companions(t, "Packing tensors into one buffer, as DDP and DataParallel do,")
     values = [materialized(t).contiguous().view(-1) for t in tensors]
     return values[0] if len(values) == 1 else torch.cat(values)
 

@@ -11,7 +11,7 @@ import torch
 from ... import _compat
 from ..._core.protocols import ManagedTensor
 from ..._core.warn import warn_once
-from ..wrapper_base import is_encoded, is_wrapper, unwrap_transparent
+from ..wrapper_base import is_wrapper, unwrap_transparent
 
 
 def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool | None:
@@ -23,7 +23,7 @@ def is_compatible(target: torch.Tensor, source: torch.Tensor) -> bool | None:
             indirect = isinstance(source, ManagedTensor) and _compat.lacks_memory(source)
         return False if indirect and not isinstance(target, ManagedTensor) else None
     core, spec = unwrap_transparent(source), source._sk_spec
-    if is_encoded(core) or _compat.lacks_memory(core):
+    if is_wrapper(core) or _compat.lacks_memory(core):
         return False
     # Under `sk.wrapping` every result is a wrapper, including those that `Module.to` assigns.
     if not spec.runs_operators:

@@ -1,0 +1,40 @@
+import collections
+import inspect
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pytest
+
+from subclasskit.wrappers.spec import RULES
+from tests.wrappers.propagating import sweep
+from tests.wrappers.propagating.kinds import Dual, Twin
+
+
+@pytest.fixture(scope="module")
+def outcomes():
+    """In a process of its own, as importing the database changes global settings."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(sweep.run).result()
+
+
+def by_status(outcomes):
+    found = collections.defaultdict(dict)
+    for name, (status, reason) in outcomes.items():
+        found[status][name] = reason
+    return found
+
+
+def test_a_twin_of_ten_lines_equals_plain_torch_in_both_fields(outcomes):
+    assert len([line for line in inspect.getsourcelines(Twin)[0] if line.strip()]) <= 10
+    found = by_status(outcomes["twin"])
+    assert found["wrong"] == {}
+    failed = found["raises"] | found["crashes"]
+    assert len(found["equal"]) >= max(600, 99 * len(failed)), failed
+
+
+def test_dual_numbers_with_forty_rules_equal_jvp_or_raise(outcomes):
+    ruled = [op for op, rules in RULES.entries.values() for r in rules if Dual in r.classes]
+    assert len({op.overloadpacket for op in ruled}) <= 40
+    found = by_status(outcomes["dual"])
+    assert found["wrong"] | found["crashes"] == {}
+    assert len(found["equal"]) >= 250

@@ -43,7 +43,8 @@ def test_signature_is_the_real_one(name):
         assert parameters(written) == real_parameters(name)
     else:
         # Only a class that users never call may go without one.
-        assert name in ("Wrapper", "Report") or issubclass(resolve(name), sk.SubclassError)
+        raised = (sk.SubclassError, sk.SubclassWarning)
+        assert name in ("Wrapper", "Report") or issubclass(resolve(name), raised)
 
 
 def test_the_manual_mentions_only_exports():

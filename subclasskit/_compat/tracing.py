@@ -89,3 +89,9 @@ def in_non_strict_export() -> bool:
         return False
     modes = torch.overrides._get_current_function_mode_stack()
     return any(type(mode).__name__ == "_NonStrictTorchFunctionHandler" for mode in modes)
+
+
+# What tracing asks of a tensor that it only describes.
+METADATA_METHODS = frozenset(
+    ("__get__", "__set__", "_fix_weakref", "size", "stride", "dim", "numel", "storage_offset")
+)

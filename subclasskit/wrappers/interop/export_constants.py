@@ -21,16 +21,6 @@ from ..wrapper import extend_wrapper
 from ..wrapper_base import WrapperBase, field_values, is_traced, is_wrapper, tensor_fields
 
 Tensor = torch.Tensor
-_METADATA = (
-    "__get__",
-    "__set__",
-    "_fix_weakref",
-    "size",
-    "stride",
-    "dim",
-    "numel",
-    "storage_offset",
-)
 
 
 def _is_constant(t: Tensor) -> bool:
@@ -69,7 +59,7 @@ def _in_graph(t: Any) -> Any:
 
 
 def _reads_values(spec: Any, function: Any) -> bool:
-    return getattr(function, "__name__", "") not in _METADATA
+    return getattr(function, "__name__", "") not in _compat.METADATA_METHODS
 
 
 def _rebuild(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:

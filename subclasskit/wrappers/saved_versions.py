@@ -20,7 +20,14 @@ from ..errors import DispatchError
 from .containers import tensor_paths
 from .encoded.fallback_tracking import untracked
 from .encoded.meta_inference import decode
-from .wrapper_base import WrapperBase, is_wrapper, static_fields, tensor_fields, view_base
+from .wrapper_base import (
+    WrapperBase,
+    is_wrapper,
+    static_fields,
+    tensor_fields,
+    view_base,
+    with_fields,
+)
 
 Tensor = torch.Tensor
 _KEY = "_sk_saved_versions"
@@ -31,16 +38,22 @@ _MOST_KNOWN = 4096
 class SavedVersions:
     """What the nodes that used one wrapper saw of it. Nodes are known by their sequence numbers."""
 
-    __slots__ = ("fields", "last", "own")
+    __slots__ = ("fields", "last", "own", "statics")
 
     def __init__(self, own: int) -> None:
         self.own = own
         self.last = -1
         # For each field: its version, the first node that saw that, and the last that saw another.
         self.fields: dict[str, tuple[int, int, int]] = {}
+        # For each static field that was assigned: the last node that saw the old value, and that.
+        self.statics: dict[str, tuple[int, Any]] = {}
 
     def assigned(self, name: str) -> None:
         self.fields[name] = (-1, -1, -1)
+
+    def replaced(self, name: str, old: Any) -> None:
+        if name not in self.statics or self.statics[name][0] != self.last:
+            self.statics[name] = (self.last, old)
 
 
 def track_fields(args: Args, *, check: bool = True) -> None:
@@ -98,7 +111,21 @@ def _changed_since(w: WrapperBase, number: int) -> str | None:
             path = f"{name}.{inner}"
         if path and name not in unread_fields(w):
             return path
+    if saved.statics:
+        old = {name: value for name, (last, value) in saved.statics.items() if number <= last}
+        if old and _decodes_otherwise(view_base(w), old):
+            return next(iter(old))
     return None
+
+
+def _decodes_otherwise(w: WrapperBase, statics: dict[str, Any]) -> bool:
+    """Most static fields, such as a name or a count of steps, have no part in the value."""
+    decoded = []
+    for each in (w, with_fields(w, statics)):
+        undoing = _compat.UndoingDraws(w.device)
+        with _compat.disable_current_modes(), torch.no_grad(), untracked(), undoing:
+            decoded.append(decode(each).nan_to_num())
+    return not torch.equal(*decoded)
 
 
 def _modified(w: WrapperBase, path: str, node: Any) -> DispatchError:

@@ -100,8 +100,11 @@ class Wrapper(WrapperBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in self._sk_spec.tensor_holders and not self._sk_under_construction:
             return replace_field(self, name, value)
-        if self._sk_on_assign is not None and name in self._sk_spec.static_names:
-            self._sk_on_assign(with_fields(self, {name: value}))
+        if name in self._sk_spec.static_names:
+            if self._sk_on_assign is not None:
+                self._sk_on_assign(with_fields(self, {name: value}))
+            if self._sk_spec.encoded and (saved := vars(self).get("_sk_saved_versions")):
+                saved.replaced(name, getattr(self, name))
         if name == "__dict__":
             self._sk_before_dict_assignment(value)
         super().__setattr__(name, value)

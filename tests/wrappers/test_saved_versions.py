@@ -178,3 +178,25 @@ def test_a_field_that_only_some_values_read_is_checked_for_those():
     step(False)
     with pytest.raises(sk.SubclassError, match=MODIFIED):
         step(True)
+
+
+def test_a_static_field_assigned_before_backward_raises_only_if_it_changes_the_value():
+    @sk.tensor
+    class Times:
+        unit: torch.Tensor
+        factor: float
+        step: int = 0
+
+        def materialize(self):
+            return self.unit * self.factor
+
+    w, x = Times(torch.ones(2), 2.0), torch.ones(2, requires_grad=True)
+    stale = (x * w).sum()
+    w.step += 1
+    assert torch.autograd.grad(stale, x, retain_graph=True)[0].tolist() == [2, 2]
+    w.factor = 3.0
+    w.factor = 4.0
+    fresh = (x * w).sum()
+    with pytest.raises(sk.SubclassError, match=MODIFIED):
+        torch.autograd.grad(stale, x)
+    assert torch.autograd.grad(fresh, x)[0].tolist() == [4, 4]

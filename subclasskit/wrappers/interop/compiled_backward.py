@@ -157,6 +157,11 @@ def _make_view(leaf: Tensor) -> None:
             leaf.grad = torch.ops.aten.alias.default(grad)
 
 
+def _detach_in_place(w: WrapperBase) -> Tensor:
+    """torch refuses a view, which such a gradient is, even if it has no history to lose."""
+    return Tensor.detach_(w) if w.requires_grad else w
+
+
 register_steps(
     Step("rule on gradient", EARLY, _has_rule, _note_rule_on_gradient),
     Step("gradient as view", EARLY, _stores_gradient, _store_as_view),
@@ -165,4 +170,5 @@ register_steps(
 extend_wrapper(
     __coerce_tangent_metadata__=expected_tangent,
     __coerce_same_metadata_as_tangent__=as_tangent,
+    detach_=_detach_in_place,
 )

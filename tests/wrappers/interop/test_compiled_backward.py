@@ -97,6 +97,14 @@ def test_rules_see_a_wrapped_gradient_and_a_plain_one_warns():
         run(ours).backward(torch.ones(3))
 
 
+def test_a_wrapped_gradient_of_a_plain_parameter_can_be_detached_in_place():
+    layer, x = nn.Linear(2, 2), torch.randn(3, 2)
+    layer(Tagged(x, "x")).sum().backward()
+    assert layer.weight.grad.detach_() is layer.weight.grad
+    assert_same(layer.weight.grad, x.sum(0).expand(2, 2))
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older compilers fail on such a gradient")
 def test_a_plain_parameter_with_a_wrapped_gradient_compiles():
     layer, x = nn.Linear(2, 2), torch.randn(3, 2)
     layer(Tagged(x, "x")).sum().backward()

@@ -1,0 +1,36 @@
+"""The Open Compute Project's MXFP8: 8-bit floats, and a power of two for each 32 of them."""
+
+from typing import Self
+
+import torch
+
+import subclasskit as sk
+
+from .groups import groups_of
+
+
+def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
+    """`2 ** (exponent - 127)`, made by putting it in the exponent bits of a float32."""
+    return (exponent.int() << 23).view(torch.float32)
+
+
+@sk.tensor(name="subclasskit.formats.MXFP8", rowwise=True)
+class MXFP8(sk.Wrapper):
+    """Stands for `codes * 2 ** (exponent - 127)`, in `value_dtype`."""
+
+    codes: torch.Tensor  # float8_e4m3fn, (..., groups, 32)
+    exponent: torch.Tensor  # uint8, (..., groups, 1)
+    value_dtype: torch.dtype = torch.float32
+
+    def materialize(self) -> torch.Tensor:
+        values = self.codes.float() * power_of_two(self.exponent)
+        return values.flatten(-2).to(self.value_dtype)
+
+    @classmethod
+    def encode(cls, dense: torch.Tensor, value_dtype: torch.dtype | None = None) -> Self:
+        groups = groups_of(cls, dense, 32).detach().float()
+        peak = groups.abs().amax(-1, keepdim=True)
+        # The largest code is 448, or 1.75 * 2 ** 8.
+        exponent = ((peak.view(torch.int32) >> 23 & 255) - 8).clamp(min=1).to(torch.uint8)
+        codes = (groups / power_of_two(exponent)).clamp(-448, 448)
+        return cls(codes.to(torch.float8_e4m3fn), exponent, value_dtype or dense.dtype)

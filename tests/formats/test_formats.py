@@ -69,7 +69,7 @@ def test_the_stored_layouts():
     assert levels[[0, 7, 15]].tolist() == [-1, 0, 1] and (levels.diff() > 0).all()
     w = MXFP8.encode(ramp)
     assert w.exponent.view(torch.float8_e8m0fnu).item() == 2**-5
-    assert torch.equal(w.codes.float(), 32 * ramp[None])
+    assert torch.equal(w.codes.float(), (32 * ramp[None]).clamp(max=448))
     assert Int8.encode(torch.tensor([-254.0, 4.0])).codes.tolist() == [-127, 2]
 
 

@@ -8,7 +8,9 @@ from .linalg import BlockDiagonal, FlexiLinear, block_diag_addmm, flexible_gemm
 from .models.annotate import annotate
 from .models.expose import expose
 from .models.preserve import preserve, unpreserve
+from .models.select import select
 from .models.summary import summary
+from .models.unwrap import unexpose, unwrap
 from .models.wrap import wrap
 from .modes import (
     Mode,
@@ -89,13 +91,16 @@ __all__ = [
     "register",
     "register_value",
     "save",
+    "select",
     "stop_gradient",
     "strict",
     "strip",
     "summary",
     "tensor",
     "tensors_in",
+    "unexpose",
     "unpreserve",
+    "unwrap",
     "wrap",
     "wrapping",
 ]

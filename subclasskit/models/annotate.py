@@ -14,7 +14,7 @@ from ..parameters.annotations import require_annotation
 from ..parameters.class_cache import describe, parts_of
 from ..parameters.construction import annotate_in_place
 from .preserve import preserve
-from .select import Where, select
+from .select import Where, matching, require_parameters
 
 _Target = TypeVar("_Target", bound=torch.Tensor | nn.Module)
 
@@ -32,7 +32,9 @@ def annotate(target: _Target, cls: type, /, where: Where = "*", **fields: Any) -
             "Pass only annotations, and apply a wrapper with sk.wrap."
         )
     if isinstance(target, nn.Module):
-        params = [entry.tensor for entry in select(target, where, "sk.annotate")]
+        entries = matching(target, where, "sk.annotate")
+        require_parameters(entries, "sk.annotate")
+        params = [entry.tensor for entry in entries]
     elif not isinstance(target, nn.Parameter):
         raise ArgumentError(
             f"sk.annotate was given {describe(target)}.\nPass a model or an nn.Parameter; "

@@ -16,7 +16,7 @@ from ..wrappers import is_wrapper
 from . import replaced
 from .fields import Fields, Made, floating_paths
 from .parametrized import register
-from .select import ModuleT, Where, select
+from .select import ModuleT, Where, matching, require_parameters
 
 
 def expose(model: ModuleT, where: Where = "*", *, fields: str | Sequence[str] = "*") -> ModuleT:
@@ -33,7 +33,9 @@ def _expose(model: nn.Module, where: Where, fields: str | Sequence[str]) -> repl
     globs = [fields] if isinstance(fields, str) else fields
     if not isinstance(globs, (list, tuple)) or not all(isinstance(g, str) for g in globs):
         raise ArgumentError(f"sk.expose: `fields` is {fields!r}.\nPass a glob or a list of them.")
-    entries = [entry for entry in select(model, where, "sk.expose") if is_wrapper(entry.tensor)]
+    chosen = matching(model, where, "sk.expose", parametrized=())
+    entries = [entry for entry in chosen if is_wrapper(entry.tensor)]
+    require_parameters(entries, "sk.expose")
     if not entries:
         raise ArgumentError(
             f"sk.expose: no parameter that where={where!r} matches is a wrapper.\n"
@@ -75,6 +77,8 @@ def _parametrizations(entry: Entry, chosen: set[str], made: Made) -> list[Fields
         )
     bare = strip(entry.tensor)
     parametrizations = [Fields(bare, chosen, made, name) for _ in entry.distinct_slots()]
+    for fields in parametrizations:
+        fields._sk_was_frozen = not entry.tensor.requires_grad
     for param in parametrizations[0].parameters():
         replaced.copy_attributes(entry.tensor, param)
         apply_annotations(param, annotations_of(entry.tensor))

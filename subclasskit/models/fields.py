@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -105,6 +105,9 @@ class Fields(Holder):
     # and any other that a cast has asked the wrapper to show.
     _sk_inferred: torch.dtype | None = None
     _sk_dtype: torch.dtype | None = None
+    # For `sk.unexpose`: the wrapper's `requires_grad`, and the order of its module's keys.
+    _sk_was_frozen = False
+    _sk_order: Sequence[str] = ()
 
     def __init__(
         self, w: Any, chosen: set[str], made: Made, name: str, prefix: str = "", kept: bool = False

@@ -71,7 +71,9 @@ class Items(Holder):
         self._sk_tensors = [str(key) for key in keys]
 
     def forward(self) -> Any:
-        items = [self._sk_value(key) for key in self._sk_tensors]
+        return self._sk_container([self._sk_value(key) for key in self._sk_tensors])
+
+    def _sk_container(self, items: list[Any]) -> Any:
         if self._sk_kind is dict:
             return dict(zip(self._sk_keys, items, strict=True))
         return self._sk_kind(items)

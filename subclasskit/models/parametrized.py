@@ -10,8 +10,9 @@ from torch import nn
 from torch.nn.utils import parametrize
 
 from .. import _compat
-from .._core.module_tree import Slot
+from .._core.module_tree import Entry, Modules, Slot
 from .._core.transaction import Transaction
+from ..errors import ArgumentError
 from ..parameters import following
 from ..parameters.class_cache import parts_of
 from .fields import Fields, building
@@ -23,10 +24,10 @@ def register(slot: Slot, fields: Fields, undo: Transaction) -> None:
     is_first = not parametrize.is_parametrized(module)
     undo.save_python_state(slot.get())
     undo.on_rollback(_restore, slot, cls, dict(_compat.tensor_table(module, True)), is_first)
+    earlier = [key for other in _exposed_in(module).values() for key in other._sk_order]
+    fields._sk_order = list(dict.fromkeys([*earlier, *_compat.tensor_table(module, True)]))
     if not is_first:
-        # torch adds a property to the module's class, which the module's deep copies share.
-        metaclass: Any = type(cls)
-        module.__class__ = metaclass(cls.__name__, cls.__bases__, dict(vars(cls)))
+        module.__class__ = _copy_of(cls)
     parametrize.register_parametrization(module, slot.key, fields, unsafe=True)
     fields._sk_registered = True
     params = list(fields.parameters())
@@ -44,6 +45,70 @@ def register(slot: Slot, fields: Fields, undo: Transaction) -> None:
         _differentiate_after_renorm(own)
 
 
+def unregister(name: str, slot: Slot, param: nn.Parameter, undo: Transaction) -> None:
+    """Puts `param` in the place of an exposed wrapper."""
+    module, key, cls = slot.module, slot.key, type(slot.module)
+    lists = _compat.child_table(module.get_submodule("parametrizations"))
+    if len(module.get_submodule(f"parametrizations.{key}")) > 1:  # type: ignore[arg-type]
+        raise ArgumentError(
+            f"{name} has another parametrization on top of its exposed fields, which would be "
+            "lost.\nLeave it out with `where`, or delete that parametrization first."
+        )
+    if key not in vars(cls):
+        raise ArgumentError(
+            f"The module of {name} has become a {cls.__name__} since sk.expose, and that class "
+            "may rely on its fields.\nLoad its state into a model that is only exposed."
+        )
+    table, order = _compat.tensor_table(module, True), _exposed_in(module)[key]._sk_order
+    undo.on_rollback(setattr, module, "__class__", cls)
+    for each in (table, lists, _compat.child_table(module)):
+        undo.on_rollback(_refill, each, dict(each))
+    del lists[key]
+    if lists:
+        module.__class__ = _copy_of(cls, without=key)
+    else:
+        del module.parametrizations
+        module.__class__ = cls.__bases__[0]
+    # A module may watch its assignments, as an RNN does for its flat weights.
+    setattr(module, key, param)
+    # The state of an optimizer is saved by position.
+    _refill(table, {each: table[each] for each in (*order, *table) if each in table})
+
+
+def _copy_of(cls: type, without: str = "") -> Any:
+    """torch keeps a property on the module's class, which the module's deep copies share."""
+    metaclass: Any = type(cls)
+    body = {name: value for name, value in vars(cls).items() if name != without}
+    return metaclass(cls.__name__, cls.__bases__, body)
+
+
+def _exposed_in(module: nn.Module) -> dict[str, Fields]:
+    lists: Any = _compat.child_table(module).get("parametrizations")
+    if not isinstance(lists, nn.ModuleDict):
+        return {}
+    first = {key: next(each.children(), None) for key, each in lists.items()}
+    return {key: fields for key, fields in first.items() if type(fields) is Fields}
+
+
+def exposed_wrappers(modules: Modules) -> list[tuple[Fields, Entry]]:
+    """Each exposed wrapper as it is now, with the names and slots that it had as a parameter."""
+    found: dict[object, tuple[Fields, Entry]] = {}
+    for prefix, module in modules:
+        for key, fields in _exposed_in(module).items():
+            tie = id(fields._sk_statics), *map(id, (*fields.parameters(), *fields.buffers()))
+            if tie not in found:
+                with torch.no_grad():
+                    found[tie] = fields, Entry(fields(), [], [])
+            found[tie][1].names.append(prefix + key)
+            found[tie][1].slots.append(Slot(module, key, True, True))
+    return list(found.values())
+
+
+def _refill(table: dict[str, Any], items: dict[str, Any]) -> None:
+    table.clear()
+    table.update(items)
+
+
 def _restore(slot: Slot, cls: type, parameters: dict[str, Any], is_first: bool) -> None:
     """`remove_parametrizations` would not bring back the parameter, nor its place in the order."""
     module, children = slot.module, _compat.child_table(slot.module)
@@ -52,9 +117,7 @@ def _restore(slot: Slot, cls: type, parameters: dict[str, Any], is_first: bool) 
         children.pop("parametrizations", None)
     else:
         _compat.child_table(module.get_submodule("parametrizations")).pop(slot.key, None)
-    table = _compat.tensor_table(module, True)
-    table.clear()
-    table.update(parameters)
+    _refill(_compat.tensor_table(module, True), parameters)
 
 
 def _skip_cached_weights_in_copies(cls: Any) -> None:

@@ -13,39 +13,76 @@ from .._core.protocols import ManagedTensor
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..parameters import annotations_of, apply_annotations, following, strip
-from ..parameters.annotations import STRIPPED, has_dispatch, set_class, unannotated_class
+from ..parameters.annotations import (
+    STRIPPED,
+    has_dispatch,
+    set_class,
+    unannotated_class,
+    without_annotations,
+)
 from . import replaced
-from .select import ModuleT, Where, select
+from .select import ModuleT, Where, matching
+
+Convert = Callable[[torch.Tensor, str], torch.Tensor]
+_DOING = {"sk.wrap": "wrapping", "sk.unwrap": "decoding"}
 
 
-def wrap(model: ModuleT, fn: Callable[[torch.Tensor], torch.Tensor], where: Where = "*") -> ModuleT:
+def wrap(
+    model: ModuleT,
+    fn: Callable[..., torch.Tensor],
+    where: Where = "*",
+    *,
+    with_name: bool = False,
+    atomic: bool = True,
+) -> ModuleT:
     """Replaces each matching parameter by `fn(its detached value)`, and returns the model.
 
     Annotations, attributes, ties and `requires_grad` are kept. The parameters are new objects, so
-    build optimizers and register tensor hooks afterwards.
+    build optimizers and register tensor hooks afterwards. `with_name` calls `fn(value, name)`.
+    `atomic=False` frees each old parameter before it goes on to the next, so an error leaves the
+    earlier ones wrapped, and says which.
     """
-    replaced.watch(_wrap(select(model, where, "sk.wrap"), fn))
-    return model
-
-
-def _wrap(entries: list[Entry], fn: Callable[[torch.Tensor], torch.Tensor]) -> replaced.Marks:
+    waiting = matching(model, where, "sk.wrap", parametrized=())
     if not callable(fn):
         raise ArgumentError(
             f"sk.wrap: `fn` is {fn!r}.\nPass a function from tensor to tensor, such as Int8.encode."
         )
-    replacements = [_replacement(entry, fn) for entry in entries]
-    with Transaction() as undo:
-        for entry, new in zip(entries, replacements, strict=True):
-            # A preserved module annotates whatever is put in it, during a rollback too.
-            undo.save_python_state(entry.tensor)
-            for slot in entry.distinct_slots():
-                undo.on_rollback(setattr, slot.module, slot.key, entry.tensor)
-                # A module may watch its assignments, as an RNN does for its flat weights.
-                setattr(slot.module, slot.key, new)
-        return [
-            replaced.mark(entry, [new], "sk.wrap")
-            for entry, new in zip(entries, replacements, strict=True)
-        ]
+    convert = fn if with_name else lambda value, name: fn(value)
+    done: list[str] = []
+    try:
+        while waiting:
+            count = len(waiting) if atomic else 1
+            with Transaction() as undo:
+                marks = replace(waiting[:count], convert, "sk.wrap", undo)
+            done += [entry.names[0] for entry in waiting[:count]]
+            del waiting[:count]
+            replaced.watch(marks)
+    except BaseException as error:
+        if done and waiting:
+            error.add_note(
+                f"sk.wrap has already wrapped {len(done)} of {len(done) + len(waiting)}, from "
+                f"{done[0]} to {done[-1]}. {waiting[0].names[0]} and those after it are unchanged."
+            )
+        elif waiting:
+            error.add_note("The model is unchanged.")
+        raise
+    return model
+
+
+def replace(entries: list[Entry], fn: Convert, caller: str, undo: Transaction) -> replaced.Marks:
+    """Puts `fn(value, name)` in every slot of each entry."""
+    replacements = [replacement(entry, fn, caller) for entry in entries]
+    marks = []
+    for entry, new in zip(entries, replacements, strict=True):
+        # A preserved module annotates whatever is put in it, during a rollback too.
+        undo.save_python_state(entry.tensor)
+        for slot in entry.distinct_slots():
+            undo.on_rollback(setattr, slot.module, slot.key, entry.tensor)
+            # A module may watch its assignments, as an RNN does for its flat weights.
+            setattr(slot.module, slot.key, new)
+        if isinstance(new, nn.Parameter):
+            marks.append(replaced.mark(entry, [new], caller))
+    return marks
 
 
 def _unregistered_class(tensor: torch.Tensor) -> type | None:
@@ -55,15 +92,15 @@ def _unregistered_class(tensor: torch.Tensor) -> type | None:
     return cls if is_own and not has_dispatch(cls) else None
 
 
-def _replacement(entry: Entry, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn.Parameter:
+def replacement(entry: Entry, fn: Convert, caller: str) -> torch.Tensor:
     name, old = entry.names[0], entry.tensor
     if nn.parameter.is_lazy(old):
-        raise ArgumentError(f"sk.wrap: {name} has no value yet.\nRun the model once first.")
+        raise ArgumentError(f"{caller}: {name} has no value yet.\nRun the model once first.")
     bare = strip(old)
     try:
-        value: Any = fn(bare.detach())
+        value: Any = fn(bare.detach(), name)
     except Exception as error:
-        error.add_note(f"sk.wrap was wrapping {name}; the model is unchanged.")
+        error.add_note(f"{caller} was {_DOING[caller]} {name}.")
         raise
     if not isinstance(value, torch.Tensor) or value.shape != old.shape:
         got = f"shape {tuple(value.shape)}" if torch.is_tensor(value) else type(value).__name__
@@ -77,7 +114,10 @@ def _replacement(entry: Entry, fn: Callable[[torch.Tensor], torch.Tensor]) -> nn
             "Return a wrapper whose materialize gives floats, or freeze the parameter first."
         )
     new: Any
-    if _unregistered_class(value):
+    if not (isinstance(old, nn.Parameter) or any(slot.is_parameter for slot in entry.slots)):
+        # An assignment would make a parameter of a buffer.
+        new = without_annotations(value).requires_grad_(old.requires_grad)
+    elif _unregistered_class(value):
         new = strip(value).requires_grad_(old.requires_grad)
         del vars(new)[STRIPPED]
     else:

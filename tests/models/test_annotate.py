@@ -89,7 +89,7 @@ def test_bad_calls(call, message):
         call()
 
 
-@pytest.mark.parametrize("where", [nn.Linear, Sharded, lambda param: True, ["*"]])
+@pytest.mark.parametrize("where", [nn.Linear(1, 1), Sharded, lambda param: True, ["*", 3]])
 def test_where_is_a_glob_or_takes_a_name_and_a_parameter(where):
     with pytest.raises(sk.SubclassError, match=r"`where` is .*\n.*\(name, param\)"):
         sk.annotate(nn.Linear(2, 2), Sharded, where)

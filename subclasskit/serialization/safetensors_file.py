@@ -125,8 +125,8 @@ def _store_as_views(group: list[str], stored: _Tensors, taken: _Tensors, later: 
     return {key: _view(tensor, base, starts[key] - start) for key, tensor in members.items()}
 
 
-def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
-    library = _safetensors()
+def lay_out(tensors: Mapping[str, torch.Tensor]) -> tuple[_Tensors, _Deferred, dict[str, Any]]:
+    """The tensors to store, what makes the bytes of some, and what the header says of the rest."""
     stored, taken = dict(tensors), dict(tensors)
     # The memory of a conjugate or negative view does not hold its values.
     later: _Deferred = {k: partial(_on_host, t) for k, t in stored.items() if _has_lazy_bit(t)}
@@ -146,7 +146,13 @@ def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]
             strides[key] = list(torch.empty_like(tensor, device="meta").stride())
         if key in strides or not tensor.is_cpu:
             later.setdefault(key, partial(_on_host, tensor))
+    layout = {"views": views, "strides": strides, "blocks": [k for k in stored if k not in tensors]}
+    return stored, later, layout
 
+
+def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
+    library = _safetensors()
+    stored, later, layout = lay_out(tensors)
     # The library wants every address at once. It is given untouched pages, which take no memory,
     # for each tensor that needs a copy, and those are written over them one at a time.
     size = max((stored[key].nbytes for key in later), default=0)
@@ -161,7 +167,6 @@ def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]
         )
         for key, tensor in stored.items()
     }
-    layout = {"views": views, "strides": strides, "blocks": [k for k in stored if k not in tensors]}
     text = json.dumps(header | layout, separators=(",", ":"))
     metadata = {"format": "pt", _HEADER_KEY: text, integrity.CHECKSUM_KEY: integrity.PLACEHOLDER}
     with zeros, files.replacing(path) as draft:
@@ -219,7 +224,42 @@ def _placements(file: Any) -> tuple[list[integrity.Placement], int]:
     return places, end
 
 
-class TensorFile:
+class StoredTensors:
+    """The inverse of `lay_out`."""
+
+    def __init__(self, stored: Any, layout: Mapping[str, Any]) -> None:
+        self._mapped, self._views, self._strides = stored, layout["views"], layout["strides"]
+        self._bases: dict[str, dict[torch.device, torch.Tensor]] = {
+            view["of"]: {} for view in self._views.values()
+        }
+
+    def take(self, key: str, device: torch.device) -> torch.Tensor:
+        """A tensor to keep, with the strides and the shared memory that it was saved with."""
+        if key in self._views:
+            view = self._views[key]
+            raw, dtype = raw_bytes(self._base(view["of"], device)), DTYPES[view["dtype"]]
+            whole = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
+            offset = view["offset"] // dtype.itemsize
+            return whole.as_strided(view["shape"], view["strides"], offset).detach()
+        if key in self._bases:
+            return self._base(key, device).detach()
+        if key not in self._strides:
+            return self._copy(key, device)
+        mapped = self._mapped[key]
+        like = torch.empty_strided(mapped.shape, self._strides[key], device="meta")
+        return torch.empty_like(like, dtype=mapped.dtype, device=device).copy_(mapped)
+
+    def _base(self, key: str, device: torch.device) -> torch.Tensor:
+        copies = self._bases[key]
+        if device not in copies:
+            copies[device] = self._copy(key, device)
+        return copies[device]
+
+    def _copy(self, key: str, device: torch.device) -> torch.Tensor:
+        return self._mapped[key].to(device, copy=True)
+
+
+class TensorFile(StoredTensors):
     """A file that `write` made. It is mapped, so only the tensors that are used are read."""
 
     def __init__(self, path: str, stream: io.BufferedReader) -> None:
@@ -260,11 +300,8 @@ class TensorFile:
         with files.parsing(path):
             if checksum is None:
                 integrity.check_structure(self.header, self._mapped)
-            self._views, self._strides = self.header["views"], self.header["strides"]
+            super().__init__(self._mapped, self.header)
             self.on_cpu = set(self.header.get("on_cpu", ()))
-            self._bases: dict[str, dict[torch.device, torch.Tensor]] = {
-                view["of"]: {} for view in self._views.values()
-            }
             # A block only holds the bytes of a group, so the model has nothing to compare it with.
             blocks = set(self.header["blocks"])
             named = [key for key in self._bases if key not in blocks]
@@ -286,28 +323,6 @@ class TensorFile:
     def peek(self, key: str) -> torch.Tensor:
         """A tensor to copy from. It changes, or faults, if the file is later overwritten."""
         return self.take(key, CPU) if key in self._views else self._mapped[key]
-
-    def take(self, key: str, device: torch.device) -> torch.Tensor:
-        """A tensor to keep, with the strides and the shared memory that it was saved with."""
-        if key in self._views:
-            view = self._views[key]
-            raw, dtype = raw_bytes(self._base(view["of"], device)), DTYPES[view["dtype"]]
-            whole = raw[: len(raw) - len(raw) % dtype.itemsize].view(dtype)
-            offset = view["offset"] // dtype.itemsize
-            return whole.as_strided(view["shape"], view["strides"], offset).detach()
-        if key in self._bases:
-            return self._base(key, device).detach()
-        mapped = self._mapped[key]
-        if key not in self._strides:
-            return self._copy(key, device)
-        like = torch.empty_strided(mapped.shape, self._strides[key], device="meta")
-        return torch.empty_like(like, dtype=mapped.dtype, device=device).copy_(mapped)
-
-    def _base(self, key: str, device: torch.device) -> torch.Tensor:
-        copies = self._bases[key]
-        if device not in copies:
-            copies[device] = self._copy(key, device)
-        return copies[device]
 
     def _copy(self, key: str, device: torch.device) -> torch.Tensor:
         mapped = self._mapped[key]

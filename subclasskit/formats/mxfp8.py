@@ -18,12 +18,13 @@ def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
 class MXFP8(sk.Wrapper):
     """Stands for `codes * 2 ** (exponent - 127)`, in `value_dtype`."""
 
-    codes: torch.Tensor  # float8_e4m3fn, (..., groups, 32)
-    exponent: torch.Tensor  # uint8, (..., groups, 1)
+    # Both are bytes, because pickle and gloo cannot carry torch's 8-bit floats.
+    codes: torch.Tensor  # the bits of float8_e4m3fn, (..., groups, 32)
+    exponent: torch.Tensor  # the bits of float8_e8m0fnu, (..., groups, 1)
     value_dtype: torch.dtype = torch.float32
 
     def materialize(self) -> torch.Tensor:
-        values = self.codes.float() * power_of_two(self.exponent)
+        values = self.codes.view(torch.float8_e4m3fn).float() * power_of_two(self.exponent)
         return values.flatten(-2).to(self.value_dtype)
 
     @classmethod
@@ -32,5 +33,5 @@ class MXFP8(sk.Wrapper):
         peak = groups.abs().amax(-1, keepdim=True)
         # The largest code is 448, or 1.75 * 2 ** 8.
         exponent = ((peak.view(torch.int32) >> 23 & 255) - 8).clamp(min=1).to(torch.uint8)
-        codes = (groups / power_of_two(exponent)).clamp(-448, 448)
-        return cls(codes.to(torch.float8_e4m3fn), exponent, value_dtype or dense.dtype)
+        codes = (groups / power_of_two(exponent)).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return cls(codes.view(torch.uint8), exponent, value_dtype or dense.dtype)

@@ -69,7 +69,7 @@ def test_the_stored_layouts():
     assert levels[[0, 7, 15]].tolist() == [-1, 0, 1] and (levels.diff() > 0).all()
     w = MXFP8.encode(ramp)
     assert w.exponent.view(torch.float8_e8m0fnu).item() == 2**-5
-    assert torch.equal(w.codes.float(), (32 * ramp[None]).clamp(max=448))
+    assert torch.equal(w.codes.view(torch.float8_e4m3fn).float(), (32 * ramp[None]).clamp(max=448))
     assert Int8.encode(torch.tensor([-254.0, 4.0])).codes.tolist() == [-127, 2]
 
 
@@ -105,3 +105,9 @@ def test_a_group_size_that_cannot_be_packed(size):
 def test_what_has_no_rows_of_floats(cls, dense):
     with pytest.raises(sk.ArgumentError, match="rows of floating-point"):
         cls.encode(dense)
+
+
+@each_format
+def test_it_passes_the_checks(cls):
+    report = sk.check(cls.encode, tolerance=2 * ERRORS[cls], isolate=False)
+    assert report, str(report)

@@ -277,10 +277,9 @@ def test_a_quantity_raises_exactly_where_a_length_meets_a_pure_number():
         operators="exp relu add_scalar clamp max norm softmax sort embedding equal add_plain "
         "plain_sub where linear_bias addmm",
         writes="add copy_plain setitem out copy_into_plain",
-        autograd="conjugate double_backward",
+        autograd="conjugate",
         saving="load_plain into_plain",
         optimizers="sgd sgd_foreach adam adam_foreach adamw_fused",
-        compile="backward",
     )
     report = sk.check(lambda t: units.Quantity(t, m=1), isolate=False)
     failed = {case.name: case.status for result in report for case in result.cases if case.failed}

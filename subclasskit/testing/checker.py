@@ -56,6 +56,7 @@ def check(
     from . import isolation, selection
     from .checks.trial import Trial
     from .opinfo import Sweep, require_extra
+    from .outcomes import NO_COMPANIONS, NO_OTHER_DEVICE
     from .subject import checked_device
 
     trial = Trial(
@@ -80,7 +81,10 @@ def check(
     for outcome in isolation.run(plan, isolate=isolate, timeout=timeout, progress=progress):
         cases[outcome.name.partition(".")[0]].append(selection.judge(outcome, may_fail, may_raise))
     subject = getattr(make, "__qualname__", type(make).__name__).rpartition("<locals>.")[2]
-    return Report(subject, [Result(name, tuple(found)) for name, found in cases.items()])
+    results = [Result(name, tuple(found)) for name, found in cases.items()]
+    if checks is None:
+        results = [r for r in results if not r.detail.endswith((NO_COMPANIONS, NO_OTHER_DEVICE))]
+    return Report(subject, results)
 
 
 def check_suite(

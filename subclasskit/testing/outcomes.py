@@ -9,6 +9,9 @@ import warnings
 from collections.abc import Callable, Iterator
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+# A check that is skipped for one of these reasons is reported only if it was asked for.
+NO_COMPANIONS = "it is not a propagating wrapper"
+NO_OTHER_DEVICE = "there is no other device to move to"
 
 
 class Wrong(Exception):

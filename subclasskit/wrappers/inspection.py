@@ -8,9 +8,8 @@ import torch
 
 from ..errors import ArgumentError
 from .autograd import differentiable_fields, is_recorded
-from .containers import nested, read_only
+from .containers import nested
 from .encoded.rowwise_views import row_slice
-from .spec import WrapperSpec
 from .wrapper import Wrapper
 from .wrapper_base import WrapperBase, field_values, tensor_fields
 
@@ -57,11 +56,7 @@ def fields_of(t: torch.Tensor, *, differentiable: bool = False) -> dict[str, Any
     rows = None if t._sk_base is None else row_slice(t)
     shown = t if rows is None or (differentiable and is_recorded([t])) else rows
     read = differentiable_fields if differentiable else field_values
-    return _as_declared(t._sk_spec, read(shown))
-
-
-def _as_declared(spec: WrapperSpec, values: dict[str, Any]) -> dict[str, Any]:
-    return {name: read_only(spec, name, value) for name, value in nested(spec, values).items()}
+    return nested(t._sk_spec, read(shown))
 
 
 def is_transparent(cls: type) -> bool:

@@ -184,7 +184,7 @@ def _check_field(cls: type, field: fields.Field, transparent: bool) -> None:
             f"{name} has the type {field.type}, whose tensors a cast would miss.\nDeclare it as "
             "torch.Tensor, as one list, tuple or dict of those, or as either or None."
         )
-    if field.container and not hasattr(cls, "materialize"):
+    if field.container and transparent:
         raise DefinitionError(
             f"{name} is a container of tensors, which only an encoded wrapper can have.\n"
             "Define materialize(self) to return the tensor that the fields stand for."

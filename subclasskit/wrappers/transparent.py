@@ -18,6 +18,8 @@ from .wrapper_base import (
     as_view_of,
     can_wrap,
     inner_of,
+    is_traced,
+    is_wrapper,
     iter_layers,
     meta_of,
     set_data_from,
@@ -81,6 +83,11 @@ def unwrap_and_run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwar
             for w in found:
                 if meta_of(w) != meta_of(inner_of(w)):
                     set_data_from(w, wrap_transparent(spec, inner_of(w), w.__dict__))
+        if spec.inner_specs and not schema.changes_metadata:
+            # Autograd counts the write on the outermost wrapper alone.
+            targets = schema.targets(tuple(inner_args), inner_kwargs)
+            written = [t for t in targets if is_wrapper(t) and not is_traced(t)]
+            torch.autograd.graph.increment_version(written)
         if len(schema.returned) == 1 and schema.returned[0]:
             return schema.get(schema.returned[0], args, kwargs)
         if len(schema.returned) > 1:

@@ -7,7 +7,7 @@ from tests.package.sources import ROOT
 
 SCRIPT = """
 import torch
-del torch._foreach_copy_, torch._C._swap_tensor_impl, torch._C._autograd._get_sequence_nr
+del torch._foreach_copy_, torch._C._swap_tensor_impl
 import subclasskit as sk
 
 @sk.tensor
@@ -17,8 +17,7 @@ class Logged:
 model = torch.nn.Linear(2, 2)
 print(type(model(Logged(torch.ones(2)))).__name__)
 try:
-    with sk.observer(lambda op, args, kwargs, out: None, modules=True)():
-        model(torch.ones(2))
+    sk.FlattenParamsWrapper(model, leaf="flat").unflatten()
 except sk.SubclassError as error:
     print(error)
 """
@@ -27,4 +26,4 @@ except sk.SubclassError as error:
 def test_only_the_feature_that_needs_a_missing_name_raises():
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=ROOT, text=True)
     assert output.startswith("Logged\n")
-    assert "_get_sequence_nr" in output and "Upgrade subclasskit" in output
+    assert "_swap_tensor_impl" in output and "Upgrade subclasskit" in output

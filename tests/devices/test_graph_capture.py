@@ -24,6 +24,8 @@ class Recording(TorchDispatchMode):
 
     def __init__(self):
         super().__init__()
+        # In a slot of torch's own modes, it also sees what flat parameters hide from users' modes.
+        self._mode_key = torch._C._TorchDispatchModeKey.FUNCTIONAL
         self.kernels = []
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):

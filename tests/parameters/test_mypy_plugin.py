@@ -32,7 +32,7 @@ class Grouped(Sharded):
 class Trained(nn.Parameter):
     loader: str = sk.field(persistent=False)
     ema: torch.Tensor | None = sk.field(default=None, follows=True)
-    norm: float = sk.field(init=False)
+    peak: float = sk.field(init=False)
 
 @sk.tensor
 class Tagged(torch.Tensor):
@@ -60,7 +60,7 @@ Sharded([1.0])  # arg-type
 Grouped(t)  # call-arg
 Grouped(t, group="tp", rows=1)  # call-arg
 Trained(t, ema=t)  # call-arg
-Trained(t, loader="a", norm=1.0)  # call-arg
+Trained(t, loader="a", peak=1.0)  # call-arg
 Trained(t, loader="a", ema=1)  # arg-type
 p.shard_dim = "one"  # assignment
 p.shard("0", 2)  # arg-type

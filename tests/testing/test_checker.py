@@ -99,7 +99,7 @@ test_box = sk.check_suite(Box, checks=["value", "views"])
 
 def test_the_suite_has_one_test_for_each_check():
     (mark,) = sk.check_suite(Box).pytestmark
-    assert len(mark.args[1]) == 14 and mark.args[1][0] == "value"
+    assert len(mark.args[1]) == 15 and mark.args[1][0] == "value"
     with pytest.raises(sk.SubclassError, match="tolerence"):
         sk.check_suite(Box, tolerence=1)
 

@@ -174,11 +174,11 @@ def test_a_container_is_assigned_whole():
     given = [random(3), random(3)]
     w, named = Sum(given), Named.encode(random(2, 3))
     given.pop()
+    sk.fields_of(w)["terms"].pop()
     assert len(w.terms) == 2
     for change in (
         lambda: w.terms.append(given[0]),
         lambda: w.terms.__setitem__(0, given[0]),
-        lambda: sk.fields_of(w)["terms"].pop(),
         lambda: named.parts.update(unit=given[0]),
     ):
         with pytest.raises(sk.SubclassError, match="cannot be changed in place"):

@@ -17,7 +17,7 @@ import torch
 from ..._core.protocols import WrapperTensor
 from ...errors import SubclassError
 from ...wrappers import fields_of, layers
-from ..outcomes import Skip, Wrong, skip_on_error
+from ..outcomes import NO_COMPANIONS, Skip, Wrong, skip_on_error
 from ..values import companion_names
 from .execution import compiled_anew
 from .persistence import pickled, saved
@@ -42,7 +42,7 @@ def _sample(trial: Trial) -> Tensor:
     made = trial.wrap(trial.random())
     names = companion_names(_core(made))
     if not names:
-        raise Skip("it is not a propagating wrapper")
+        raise Skip(NO_COMPANIONS)
     for name in names:
         _vary(made, name)
     return made

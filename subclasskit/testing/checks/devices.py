@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 
 from ..._core.pytree import leaf_tensors
-from ..outcomes import Skip, Wrong, skip_on_error
+from ..outcomes import NO_OTHER_DEVICE, Skip, Wrong, skip_on_error
 from .training import backward, gradient_of
 from .trial import Check, Trial, apply
 
@@ -21,7 +21,7 @@ def _targets(trial: Trial) -> list[torch.device]:
         found += [torch.device(kind.type, i) for i in range(torch.accelerator.device_count())[:2]]
     others = [device for device in found if device != here]
     if not others:
-        raise Skip("there is no other device to move to")
+        raise Skip(NO_OTHER_DEVICE)
     return others
 
 

@@ -120,7 +120,9 @@ def matching(
             f"{caller}: where={where!r} matches no parameter of {type(model).__name__}.\n"
             + (f"Match a whole name, such as: {names}" if every else "It has none.")
         )
-    for glob in matcher.unused if among is None else ():
+    for glob in matcher.unused:
+        if any(_is_named(glob, entry, True) for entry in tensors_of(model, True)):
+            continue
         warn_once(
             ("unused glob", caller, glob),
             f"{caller}: {glob!r} matches no parameter of {type(model).__name__}, so it has no "
@@ -161,7 +163,7 @@ class _Matcher:
         if not isinstance(item, str | type):
             # A predicate may be there to exclude a name, so both spellings cannot count at once.
             return self._accepted(item, str) or self._accepted(item, without_wrapper_levels)
-        test = self._is_named if isinstance(item, str) else self._is_weight_of
+        test = _is_named if isinstance(item, str) else self._is_weight_of
         through = isinstance(item, parametrized)
         found = {index for index, entry in enumerate(self.entries) if test(item, entry, through)}
         if isinstance(item, str) and not found:
@@ -175,14 +177,6 @@ class _Matcher:
             if any(predicate(spell(name), entry.tensor) for name in entry.names)
         }
 
-    def _is_named(self, glob: Any, entry: Entry, through: bool) -> bool:
-        return any(
-            fnmatch.fnmatchcase(name, glob)
-            or fnmatch.fnmatchcase(without_wrapper_levels(name), glob)
-            for own in entry.names
-            for name in (_spellings(own) if through else [own])
-        )
-
     def _is_weight_of(self, cls: Any, entry: Entry, through: bool) -> bool:
         for name, slot in zip(entry.names, entry.slots, strict=True):
             module, key = slot.module, slot.key
@@ -193,11 +187,24 @@ class _Matcher:
         return False
 
 
+def _is_named(glob: Any, entry: Entry, through: bool) -> bool:
+    return any(
+        fnmatch.fnmatchcase(name, glob) or fnmatch.fnmatchcase(without_wrapper_levels(name), glob)
+        for own in entry.names
+        for name in (_spellings(own) if through else [own])
+    )
+
+
 def _owner_of(name: str) -> tuple[str, str, str] | None:
     """For `a.parametrizations.weight.0.up`, the prefix `a.`, the key `weight` and `0.up`."""
     prefix, marker, rest = f".{name}".partition(".parametrizations.")
     key, _, path = rest.partition(".")
     return (f"{prefix}."[1:], key, path) if marker and path else None
+
+
+def weight_name(name: str) -> str:
+    """The name of the weight that a parametrization computes from this tensor, or its own."""
+    return "".join(owner[:2]) if (owner := _owner_of(name)) else name
 
 
 def _spellings(name: str) -> Iterator[str]:

@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
 
 from .._core.fields import equal
-from .._core.module_tree import Entry, named_modules, named_slots
+from .._core.module_tree import Entry, named_modules, named_slots, unique_tensors
 from .._core.pytree import children, tensors_in
 from .._core.transaction import Transaction
 from ..errors import ArgumentError
+from ..models import replaced
 from ..models.expose import expose_entries
 from ..models.fields import Fields
 from ..wrappers import is_wrapper, wrapper_state
+from ..wrappers.encoded.field_options import follows_casts
 from . import files
 from .devices import fetcher, offloaded_keys
+from .json_codec import DTYPE_NAMES, DTYPES
 from .key_matching import check_shape
 from .safetensors_file import TensorFile
-from .tensor_codec import Reader, Writer
+from .tensor_codec import Reader, Replacing, Writer
 
 
 def _parametrizations(model: nn.Module) -> dict[str, Fields]:
@@ -41,10 +45,36 @@ def _prefix(name: str) -> str:
     return f"{owner}{dot}parametrizations.{key}.0"
 
 
+class _Outliner(Writer):
+    """Writes only the shape and dtype of the tensors that have these names."""
+
+    def __init__(self, store: Callable[[torch.Tensor, str], Any], names: Collection[str]) -> None:
+        super().__init__(store)
+        self._names = names
+
+    def payload(self, tensor: torch.Tensor, where: str, depth: int = 0) -> dict[str, Any]:
+        if where in self._names:
+            return {"outline": [DTYPE_NAMES[tensor.dtype], list(tensor.shape)]}
+        return super().payload(tensor, where, depth)
+
+
+class _OutlineReader(Reader):
+    def tensor(self, tag: str, body: Any, where: str, depth: int) -> torch.Tensor:
+        if tag == "outline":
+            return torch.zeros((), dtype=DTYPES[body[0]]).expand(body[1])
+        return super().tensor(tag, body, where, depth)
+
+
 def record_exposed(
-    model: nn.Module, tensors: dict[str, torch.Tensor], on_cpu: list[str]
+    model: nn.Module,
+    tensors: dict[str, torch.Tensor],
+    on_cpu: list[str],
+    left_out: Collection[str] = (),
 ) -> dict[str, Any]:
-    """The header's "exposed". The fields are in `tensors` already, as parameters and buffers."""
+    """The header's "exposed". The fields are in `tensors` already, as parameters and buffers.
+
+    Those whose names are `left_out` are not, so their wrapper has to come from the model.
+    """
 
     def store(tensor: torch.Tensor, where: str) -> str:
         tensors.setdefault(where, tensor)
@@ -57,11 +87,21 @@ def record_exposed(
         names[id(module._sk_statics), *held].append(name)
     records = {}
     for name, *tied in names.values():
-        module = found[name]
+        module, prefix = found[name], _prefix(name)
+        slots = named_slots(named_modules(module)) if left_out else {}
+        own = {f"{prefix}.{path}" for path, slot in slots.items() if slot.persistent}
+        omitted = {each for each in own if each in left_out}
+        if omitted and omitted == own:
+            continue
         with torch.no_grad():
             wrapper = module()
-        record = Writer(store).payload(wrapper, _prefix(name))
-        on_cpu += offloaded_keys(wrapper, _prefix(name))
+        if omitted:
+            record = _Outliner(store, own).payload(wrapper, prefix) | {"partial": True}
+        else:
+            record = Writer(store).payload(wrapper, prefix)
+            on_cpu += offloaded_keys(wrapper, prefix)
+        if module._sk_was_frozen:
+            record["frozen"] = True
         fields = [path for path, _ in module.named_parameters()]
         records[name] = record | {"parameters": fields, "tied": tied}
     return records
@@ -74,26 +114,46 @@ def restore_exposed(
     records = files.expect(file.header["exposed"], dict, '"exposed"')
     if not records:
         return []
-    slots, exposed, replaced = named_slots(named_modules(model)), _parametrizations(model), []
+    slots, exposed, created = named_slots(named_modules(model)), _parametrizations(model), []
+    entries = {name: entry for entry in unique_tensors(slots) for name in entry.names}
+    wrapped: dict[int, Entry] = {}
     chosen: dict[tuple[str, ...], list[Entry]] = defaultdict(list)
     for name, record in records.items():
         node, names = {"wrapper": record["wrapper"]}, [name, *record["tied"]]
+        group = tuple(record["parameters"])
         if name in exposed:
-            _check_statics(name, Reader(file.peek).payload(node, name), exposed[name]())
-        elif all(each in slots and slots[each].is_parameter for each in names):
+            _check_record(name, node, exposed[name](), file)
+        elif not all(each in slots and slots[each].is_parameter for each in names):
+            continue
+        elif record.get("partial"):
+            for entry in (entries[each] for each in names if id(entries[each]) not in wrapped):
+                if not is_wrapper(entry.tensor):
+                    raise ArgumentError(
+                        f"The file has only some fields of {name}, which is no wrapper in the "
+                        "model.\nCall sk.wrap as for the model that was saved, and then load."
+                    )
+                _check_record(name, node, entry.tensor, file)
+                chosen[group].append(wrapped.setdefault(id(entry), entry))
+        else:
             old = slots[name].get()
             wrapper = Reader(fetcher(file, old, name, device, _prefix(name))).payload(node, name)
             check_shape(name, wrapper, old)
-            param = nn.Parameter(wrapper, requires_grad=False)
+            trains = follows_casts(wrapper) and not record.get("frozen")
+            param = nn.Parameter(wrapper, requires_grad=trains)
             for each in names:
                 slots[each].put(param, undo)
-            chosen[tuple(record["parameters"])].append(
-                Entry(param, names, [slots[n] for n in names])
-            )
-            replaced += [] if old.is_meta else [name]
-    for fields, entries in chosen.items():
-        expose_entries(entries, fields, undo)
-    return replaced
+            chosen[group].append(Entry(param, names, [slots[each] for each in names]))
+            created += [] if old.is_meta else [name]
+    for fields, alike in chosen.items():
+        for entry, own in expose_entries(alike, fields, undo):
+            if id(entry) in wrapped:
+                replaced.watch([replaced.mark(entry, own.parameters(), "sk.load")])
+    return created
+
+
+def _check_record(name: str, node: Any, ours: torch.Tensor, file: TensorFile) -> None:
+    reader = _OutlineReader(Replacing(file.peek, name, ours))
+    _check_statics(name, reader.payload(node, name), ours)
 
 
 def _check_statics(name: str, stored: Any, ours: Any) -> None:
@@ -113,7 +173,8 @@ def _check_statics(name: str, stored: Any, ours: Any) -> None:
         return
     raise ArgumentError(
         f"{name} is exposed, and is {_shown(stored)} in the file but {_shown(ours)} in the "
-        "model.\nLoad into a model that is not exposed yet."
+        "model.\nWrap the model as it was when it was saved. A file that has all the fields also "
+        "loads into a model that is not exposed yet."
     )
 
 

@@ -81,14 +81,11 @@ def new_header(kind: str, version: int) -> dict[str, Any]:
     return {"format": f"subclasskit.{kind}", "version": version}
 
 
-def parse_header(
-    text: str | bytes, kind: str, path: str, *, has_checksum: bool = False
-) -> dict[str, Any]:
-    """The JSON object in `text`, if it is of this kind and of a version that we know."""
+def parse_json(text: str | bytes, kind: str, path: str, *, has_checksum: bool = False) -> Any:
     try:
         on_object = None if has_checksum else _without_repeats
         # Given bytes, json finds the encoding itself and skips a byte order mark.
-        header = json.loads(text, object_pairs_hook=on_object, parse_constant=_refuse_constant)
+        return json.loads(text, object_pairs_hook=on_object, parse_constant=_refuse_constant)
     except (ValueError, RecursionError) as error:
         cause = "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
         cause = cause if text.strip() else "it is empty"
@@ -96,6 +93,13 @@ def parse_header(
             f"{path} is damaged or is not a {kind}: its JSON cannot be read ({cause}).\n"
             "Check the path, or save it again."
         ) from error
+
+
+def parse_header(
+    text: str | bytes, kind: str, path: str, *, has_checksum: bool = False
+) -> dict[str, Any]:
+    """The JSON object in `text`, if it is of this kind and of a version that we know."""
+    header = parse_json(text, kind, path, has_checksum=has_checksum)
     if not isinstance(header, dict) or header.get("format") != f"subclasskit.{kind}":
         raise ArgumentError(
             f'{path} is not a {kind}: it lacks "format": "subclasskit.{kind}".\nCheck the path.'

@@ -24,7 +24,7 @@ PLACEHOLDER = _PREFIX + "-" * 8
 Placement = tuple[str, str, list[int], int]
 
 _HEADER_KEYS = {"format", "version", "entries", "exposed", "non_persistent", "extra_state"}
-_HEADER_KEYS |= {"views", "strides", "blocks", "on_cpu"}
+_HEADER_KEYS |= {"views", "strides", "blocks", "on_cpu", "placeholders"}
 _ENTRY_TYPES: dict[str, type] = {"tensor": str, "wrapper": dict, "tied": list, "annotations": dict}
 _ENTRY_TYPES |= {"buffer": bool, "requires_grad": bool}
 _EXPOSED_TYPES = {"wrapper": dict, "parameters": list, "tied": list}
@@ -53,8 +53,10 @@ def check_structure(header: dict[str, Any], stored: Mapping[str, torch.Tensor]) 
     """Raises for whatever `sk.save` could not have written. Call it inside `files.parsing`."""
     if unknown := header.keys() - _HEADER_KEYS:
         raise ValueError(f"its header has the unknown key {min(unknown)!r}")
-    for key in ("non_persistent", "blocks", "on_cpu"):
+    for key in ("non_persistent", "blocks", "on_cpu", "placeholders"):
         _check_list(header.get(key, []), str, f'"{key}"')
+    placeholders = set(header.get("placeholders", ()))
+    stored = {key: t for key, t in stored.items() if t.numel() or key not in placeholders}
     entries = expect(header["entries"], dict, '"entries"')
     for name, entry in entries.items():
         _check_object(entry, _ENTRY_TYPES, name, complete=False)
@@ -62,7 +64,8 @@ def check_structure(header: dict[str, Any], stored: Mapping[str, torch.Tensor]) 
         if ("tensor" in entry) == ("wrapper" in entry) or not all(entry.values()):
             raise ValueError(f"the entry of {name} is {entry!r:.100}")
     for name, entry in expect(header["exposed"], dict, '"exposed"').items():
-        _check_object(entry, _EXPOSED_TYPES, name)
+        flags = dict.fromkeys(expect(entry, dict, name).keys() & {"frozen", "partial"}, bool)
+        _check_object(entry, _EXPOSED_TYPES | flags, name)
         _check_list(entry["parameters"] + entry["tied"], str, f"the names of {name}")
 
     views = expect(header["views"], dict, '"views"')

@@ -10,7 +10,9 @@ import torch
 from torch import nn
 
 from .._core.module_tree import Slot
+from .._core.warn import warn_once
 from ..errors import ArgumentError
+from ..models.select import weight_name
 from ..parameters.annotations import Annotations, unannotated_class
 from ..wrappers import is_wrapper
 from . import files
@@ -40,9 +42,9 @@ class LoadItem:
 
 
 def match_keys(
-    file: TensorFile, slots: dict[str, Slot], stateful: Collection[str]
+    file: TensorFile, slots: dict[str, Slot], stateful: Collection[str], strict: bool = True
 ) -> list[LoadItem]:
-    """The tensors to load. Raises unless the file and the model have the same names."""
+    """The tensors to load."""
     records = files.expect(file.header["entries"], dict, '"entries"')
     optional = set(files.expect(file.header["non_persistent"], list, '"non_persistent"'))
     groups = [[name, *record.get("tied", ())] for name, record in records.items()]
@@ -52,13 +54,12 @@ def match_keys(
     needed = [name for name, slot in slots.items() if slot.persistent or slot.get().is_meta]
     missing = [n for n in needed if n not in stored] + [n for n in stateful if n not in extra]
     unexpected = sorted(stored - slots.keys() - optional) + [n for n in extra if n not in stateful]
-    if missing or unexpected:
-        causes = [f"the file lacks {format_names(missing)}"] * bool(missing)
-        causes += [f"the model lacks {format_names(unexpected)}"] * bool(unexpected)
-        way_out = "Build the model as it was when it was saved"
-        if any("parametrizations." in name for name in missing + unexpected):
-            way_out += ", with the same parametrizations"
-        raise ArgumentError(f"The names differ: {', and '.join(causes)}.\n{way_out}.")
+    check_names(missing, unexpected, len(stored - optional) + len(extra), slots, strict)
+    # A name that the file lacks stays tied to whatever it is tied to now.
+    unnamed: dict[int, list[Slot]] = {}
+    for name in missing:
+        if name in slots:
+            unnamed.setdefault(id(slots[name].get()), []).append(slots[name])
 
     items, claimed = [], set()
     owners: dict[tuple[int, str], str] = {}
@@ -80,9 +81,42 @@ def match_keys(
         is_parameter = isinstance(old, nn.Parameter) or any(slot.is_parameter for slot in own)
         requires_grad = files.expect(record.get("requires_grad", False), bool, '"requires_grad"')
         fresh = id(old) not in claimed
+        own += unnamed.pop(id(old), ())
         items.append(LoadItem(name, record, payload, own, old, fresh, is_parameter, requires_grad))
         claimed.add(id(old))
     return items
+
+
+def check_names(
+    missing: list[str], unexpected: list[str], count: int, slots: dict[str, Slot], strict: bool
+) -> None:
+    """Raises if the names differ by more than `strict` allows. The file has `count` of them."""
+    if not (missing or unexpected):
+        return
+    # Skipping a tensor that the model holds under another name would leave that one as it was.
+    ours = {weight_name(name) for name in missing} if unexpected else set()
+    renamed = [name for name in unexpected if weight_name(name) in ours]
+    is_part = len(unexpected) < count and not renamed
+    if is_part and not strict:
+        if unexpected:
+            warn_once(
+                ("unexpected names", *unexpected),
+                f"sk.load skips {format_names(unexpected)}, which the model lacks.",
+                stacklevel=6,
+            )
+        return
+    causes = [f"the file lacks {format_names(missing)}"] * bool(missing and strict)
+    causes += [f"the model lacks {format_names(renamed or unexpected)}"] * bool(unexpected)
+    way_out = "Build the model as it was when it was saved"
+    if any("parametrizations." in name for name in missing + unexpected):
+        way_out += ", with the same parametrizations"
+        way_out += ", and call sk.expose after loading" * any(name in ours for name in renamed)
+    if any(name in slots and not slots[name].persistent for name in missing):
+        way_out += ", and with its non-persistent buffers off the meta device"
+    way_out += "; or pass strict=False to load only the names that match" * is_part
+    raise ArgumentError(
+        f"The names differ: {', and '.join(causes or ['the file is empty'])}.\n{way_out}."
+    )
 
 
 def _keeps_own_buffer(own: list[Slot], payload: dict[str, Any], file: TensorFile) -> bool:
@@ -116,6 +150,10 @@ def _check_kind(name: str, record: dict[str, Any], slot: Slot, old: torch.Tensor
             f"{name} is a {kinds[slot.is_parameter]} in the model and a "
             f"{kinds[not slot.is_parameter]} in the file.\nRegister it as it was when it was saved."
         )
+    check_class(name, old)
+
+
+def check_class(name: str, old: torch.Tensor) -> None:
     kind = unannotated_class(old)
     if not (kind is torch.Tensor or is_wrapper(old) or nn.parameter.is_lazy(old)):
         raise ArgumentError(

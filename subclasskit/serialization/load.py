@@ -5,14 +5,15 @@ from __future__ import annotations
 import contextlib
 import copy
 import json
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from .. import _compat
-from .._core.module_tree import Slot, named_modules, named_slots
+from .._core.module_tree import Modules, Slot, named_modules, named_slots
 from .._core.transaction import Step, Transaction
 from .._core.warn import warn_once
 from ..errors import ArgumentError
@@ -23,32 +24,75 @@ from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
 from ..wrappers.state_dict import add_hooks
-from . import files, integrity, links
+from . import files, integrity, links, shards
 from .devices import fetcher
 from .exposed import restore_exposed
 from .key_matching import LoadItem, check_shape, format_names, match_keys
+from .ordinary import OrdinaryCheckpoint
 from .safetensors_file import CPU, TensorFile, add_tensor, aliasing
 from .swap_parameter import as_parameter, swap_data
 from .tensor_codec import Reader, Replacing, Writer, declared_extra_state, extra_state_modules
 
+Progress = Callable[[int, int, str], object]
+
+
+class _Plan(NamedTuple):
+    modules: Modules
+    slots: dict[str, Slot]
+    items: list[LoadItem]
+    # Makes the tensor of an item that has no targets, and reads the value of a target.
+    build: Callable[[LoadItem], torch.Tensor]
+    read: Callable[[str], torch.Tensor]
+    extra_state: list[tuple[nn.Module, Any]]
+    # The parameters that exposing has replaced.
+    created: list[str]
+
 
 @files.gc_paused()
-def load(model: nn.Module, path: files.Path, *, device: torch.device | str = "cpu") -> nn.Module:
-    """Makes the model's parameters, buffers and extra state what `sk.save` stored; returns it.
+def load(
+    model: nn.Module,
+    path: files.Path,
+    *,
+    strict: bool = True,
+    device: torch.device | str = "cpu",
+    progress: Progress | None = None,
+) -> nn.Module:
+    """Loads the model's parameters, buffers and extra state, and returns it.
 
-    Wrappers, dtypes, ties and `requires_grad` come from the file, so the model may be plain or on
-    the meta device. Tensors stay on their device, and those on meta go to `device`. Parameters keep
-    their identity, so an optimizer stays valid. After an error the model is as it was, and after
-    an interrupt it is wholly old or wholly new.
+    From a file of `sk.save`, wrappers, dtypes, ties and `requires_grad` come too. From any other
+    safetensors file, or a folder of shards with an index, the model keeps its own, and each tensor
+    is encoded as it is read. With `strict=False` the file may hold only part of the model.
+
+    The model may be on the meta device. Tensors stay on their device, and those on meta go to
+    `device`. Parameters keep their identity, so an optimizer stays valid. `progress` is called with
+    (done, total, name) after each tensor. After an error the model is as it was, and after an
+    interrupt it is wholly old or wholly new.
     """
     require_module(model, "sk.load")
-    path = files.checked_path(path, "sk.load")
+    path = shards.find(path)
     device = _real_device(device)
+    if progress is not None and not callable(progress):
+        raise ArgumentError(
+            f"sk.load: `progress` is {progress!r:.60}.\nPass a function (done, total, name)."
+        )
     # A device context slows every call of torch, so it is entered only where it changes something.
     on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else CPU
     # Tensors made in inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad(), on_cpu, files.opened(path) as stream:
-        _restore(model, TensorFile(path, stream), path, device)
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        on_cpu,
+        contextlib.ExitStack() as stack,
+        Transaction() as undo,
+    ):
+        if shards.is_index(path):
+            plan = _plan_ordinary(model, shards.open_shards(path, stack), path, device, strict)
+        elif (file := shards.open_file(path, stack)).is_ordinary:
+            held = dict.fromkeys(file.stored_keys, file)
+            plan = _plan_ordinary(model, held, path, device, strict)
+        else:
+            plan = _plan_saved(model, file, path, device, strict, undo)
+        _restore(model, plan, progress, undo)
     return model
 
 
@@ -66,70 +110,121 @@ def _real_device(device: torch.device | str) -> torch.device:
     return found
 
 
-def _restore(model: nn.Module, file: TensorFile, path: str, device: torch.device) -> None:
-    with Transaction() as undo:
+def _plan_ordinary(
+    model: nn.Module, held: dict[str, TensorFile], path: str, device: torch.device, strict: bool
+) -> _Plan:
+    modules, checkpoint = named_modules(model), OrdinaryCheckpoint(held, device)
+    slots, stateful = named_slots(modules), extra_state_modules(modules)
+    with files.parsing(path):
+        items = checkpoint.match(slots, list(stateful), strict)
+        extra_state = [(m, checkpoint.read(name)) for name, m in stateful.items() if name in held]
+    return _Plan(modules, slots, items, checkpoint.build, checkpoint.read, extra_state, [])
+
+
+def _plan_saved(
+    model: nn.Module,
+    file: TensorFile,
+    path: str,
+    device: torch.device,
+    strict: bool,
+    undo: Transaction,
+) -> _Plan:
+    with files.parsing(path):
+        # Exposing changes the model's names, so it alone comes before the checks.
+        created = restore_exposed(model, file, device, undo)
+        modules = named_modules(model)
+        slots, stateful = named_slots(modules), extra_state_modules(modules)
+        items = match_keys(file, slots, stateful, strict)
+        _prepare(items, file, device)
+        reader, nodes = Reader(lambda key: file.take(key, CPU)), file.header["extra_state"]
+        extra_state = [
+            (module, reader.value(nodes[name], name, declared_extra_state(module)))
+            for name, module in stateful.items()
+            if name in nodes
+        ]
+
+    def build(item: LoadItem) -> torch.Tensor:
         with files.parsing(path):
-            # Exposing changes the model's names, so it alone comes before the checks.
-            created = restore_exposed(model, file, device, undo)
-            modules = named_modules(model)
-            slots, stateful = named_slots(modules), extra_state_modules(modules)
-            items = match_keys(file, slots, stateful)
-            _plan(items, file, device)
-            reader, nodes = Reader(lambda key: file.take(key, CPU)), file.header["extra_state"]
-            extra_state = [
-                (module, reader.value(nodes[name], name, declared_extra_state(module)))
-                for name, module in stateful.items()
-            ]
-        untied = [item for item in items if not item.keeps_identity and not item.old.is_meta]
-        if new := created + [item.name for item in untied if item.requires_grad]:
-            warn_once(
-                ("new parameters", *new),
-                f"sk.load makes new parameters for {format_names(new)}, which the file has untied "
-                "or exposed. An optimizer that exists already lacks them, so create it after "
-                "loading.",
-                stacklevel=4,
-            )
+            built = _build(item, _reader(file, item, device))
+            if not file.has_checksum:
+                integrity.check_forms(built, item.name)
+        return built
 
-        hooks = [(m, hook) for _, m in reversed(modules) for hook in _compat.load_post_hooks(m)]
-        replaces = hooks and any(
-            item.built is not None or any(slot.get() is not item.old for slot in item.slots)
-            for item in items
+    return _Plan(modules, slots, items, build, file.peek, extra_state, created)
+
+
+def _restore(model: nn.Module, plan: _Plan, progress: Progress | None, undo: Transaction) -> None:
+    modules, slots, items, build, read, extra_state, created = plan
+    done: set[str] = set()
+
+    def report(item: LoadItem) -> None:
+        # An interrupted step runs again.
+        if progress is not None and item.name not in done:
+            done.add(item.name)
+            progress(len(done), len(items), item.name)
+
+    def write(item: LoadItem) -> None:
+        for key, target in (item.targets or {}).items():
+            target.copy_(read(key))
+        if is_wrapper(item.old):
+            torch.autograd.graph.increment_version(item.old)
+        report(item)
+
+    for item in items:
+        if item.targets is None:
+            item.built = build(item)
+        if not item.targets:
+            report(item)
+    untied = [item for item in items if not item.keeps_identity and not item.old.is_meta]
+    if new := created + [item.name for item in untied if item.requires_grad]:
+        warn_once(
+            ("new parameters", *new),
+            f"sk.load makes new parameters for {format_names(new)}, which the file has untied "
+            "or exposed. An optimizer that exists already lacks them, so create it after "
+            "loading.",
+            stacklevel=4,
         )
-        with_options = []
-        for item in items:
-            old = item.old
-            if parts_of(type(old)).with_options:
-                with_options.append((item, following.placement_of(old)))
-            if item.built is None and old.requires_grad != item.requires_grad and old.is_leaf:
-                undo.on_rollback(setattr, old, "requires_grad", old.requires_grad)
-                old.requires_grad = item.requires_grad
-            if item.built is not None or len(item.slots) > 1:
-                _assign(item, undo)
-        for item, before in with_options:
-            _keep_own_fields(item, before, undo)
-        annotated = [item for item in items if item.annotations]
-        _annotate(annotated, slots, undo)
-        for item, _ in with_options:
-            _complete(item)
 
-        writes: list[Step] = [(_copy, item, file) for item in items if item.targets]
-        writes += [(module.set_extra_state, state) for module, state in extra_state]
-        writes += [(hook, module, _compat.no_incompatible_keys()) for module, hook in hooks]
-        last: list[Step] = [(preserve, model)] if annotated else []
-        # No module has seen these wrappers assigned, and some may have fields to leave out.
-        wrapped = (item for item in items if item.built is not None and is_wrapper(item.built))
-        last += [(add_hooks, slot.module, slot.get()) for item in wrapped for slot in item.slots]
-        # Copying cannot fail, so the old values are kept only if code follows that may.
-        if extra_state or replaces or any(_runs_foreign_hook(module) for module, _ in hooks):
-            for target in (t for item in items for t in (item.targets or {}).values()):
-                undo.on_rollback(target.copy_, target.detach().to("cpu", copy=True))
-            for module, _ in extra_state:
-                undo.on_rollback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
-            for function, *args in writes:
-                function(*args)
-            undo.finish(last)
-        else:
-            undo.finish(writes + last)
+    hooks = [(m, hook) for _, m in reversed(modules) for hook in _compat.load_post_hooks(m)]
+    replaces = hooks and any(
+        item.built is not None or any(slot.get() is not item.old for slot in item.slots)
+        for item in items
+    )
+    with_options = []
+    for item in items:
+        old = item.old
+        if parts_of(type(old)).with_options:
+            with_options.append((item, following.placement_of(old)))
+        if item.built is None and old.requires_grad != item.requires_grad and old.is_leaf:
+            undo.on_rollback(setattr, old, "requires_grad", old.requires_grad)
+            old.requires_grad = item.requires_grad
+        if item.built is not None or len(item.slots) > 1:
+            _assign(item, undo)
+    for item, before in with_options:
+        _keep_own_fields(item, before, undo)
+    annotated = [item for item in items if item.annotations]
+    _annotate(annotated, slots, undo)
+    for item, _ in with_options:
+        _complete(item)
+
+    writes: list[Step] = [(write, item) for item in items if item.targets]
+    writes += [(module.set_extra_state, state) for module, state in extra_state]
+    writes += [(hook, module, _compat.no_incompatible_keys()) for module, hook in hooks]
+    last: list[Step] = [(preserve, model)] if annotated else []
+    # No module has seen these wrappers assigned, and some may have fields to leave out.
+    wrapped = (item for item in items if item.built is not None and is_wrapper(item.built))
+    last += [(add_hooks, slot.module, slot.get()) for item in wrapped for slot in item.slots]
+    # Copying cannot fail, so the old values are kept only if code follows that may.
+    if extra_state or replaces or any(_runs_foreign_hook(module) for module, _ in hooks):
+        for target in (t for item in items for t in (item.targets or {}).values()):
+            undo.on_rollback(target.copy_, target.detach().to("cpu", copy=True))
+        for module, _ in extra_state:
+            undo.on_rollback(module.set_extra_state, copy.deepcopy(module.get_extra_state()))
+        for function, *args in writes:
+            function(*args)
+        undo.finish(last)
+    else:
+        undo.finish(writes + last)
 
 
 def _runs_foreign_hook(module: nn.Module) -> bool:
@@ -140,8 +235,8 @@ def _runs_foreign_hook(module: nn.Module) -> bool:
     return isinstance(module, _compat.ModuleAlias) and _runs_foreign_hook(module._sk_module)
 
 
-def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None:
-    """Gives each item its annotations, and either `targets` to copy into or a `built` tensor."""
+def _prepare(items: list[LoadItem], file: TensorFile, device: torch.device) -> None:
+    """Gives each item its annotations, and `targets` if its values can be copied in place."""
     # Most parameters have the same few annotations, with values that can be shared.
     constants: dict[str, Annotations] = {}
     for item in items:
@@ -162,10 +257,6 @@ def _plan(items: list[LoadItem], file: TensorFile, device: torch.device) -> None
             _build(
                 item, Reader(Replacing(lambda key: file.peek(key).detach(), item.name, item.old))
             )
-    for item in replaced:
-        item.built = _build(item, _reader(file, item, device))
-        if not file.has_checksum:
-            integrity.check_forms(item.built, item.name)
 
 
 def _reader(file: TensorFile, item: LoadItem, device: torch.device) -> Reader:
@@ -295,10 +386,3 @@ def _annotate(items: list[LoadItem], slots: dict[str, Slot], undo: Transaction) 
             # A field that the file lacks gets a default of its own on each parameter.
             if parts.host is None and parts.field_names <= values.keys():
                 results[case] = type(param), values
-
-
-def _copy(item: LoadItem, file: TensorFile) -> None:
-    for key, target in (item.targets or {}).items():
-        target.copy_(file.peek(key))
-    if "wrapper" in item.payload:
-        torch.autograd.graph.increment_version(item.old)

@@ -9,7 +9,7 @@ import json
 import math
 import mmap
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, partial
 from types import ModuleType
 from typing import Any
@@ -150,9 +150,15 @@ def lay_out(tensors: Mapping[str, torch.Tensor]) -> tuple[_Tensors, _Deferred, d
     return stored, later, layout
 
 
-def write(path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any]) -> None:
+def write(
+    path: str, tensors: Mapping[str, torch.Tensor], header: dict[str, Any], sought: Iterable[str]
+) -> None:
+    """Each of the `sought` keys that would hold nothing gets a placeholder with no elements."""
     library = _safetensors()
     stored, later, layout = lay_out(tensors)
+    if placeholders := [key for key in sought if key not in stored]:
+        layout["placeholders"] = placeholders
+        stored |= dict.fromkeys(placeholders, torch.empty(0, device=CPU))
     # The library wants every address at once. It is given untouched pages, which take no memory,
     # for each tensor that needs a copy, and those are written over them one at a time.
     size = max((stored[key].nbytes for key in later), default=0)
@@ -260,7 +266,7 @@ class StoredTensors:
 
 
 class TensorFile(StoredTensors):
-    """A file that `write` made. It is mapped, so only the tensors that are used are read."""
+    """A safetensors file. It is mapped, so only the tensors that are used are read."""
 
     def __init__(self, path: str, stream: io.BufferedReader) -> None:
         library = _safetensors()
@@ -268,15 +274,14 @@ class TensorFile(StoredTensors):
             with library.safe_open(path, framework="pt", device="cpu") as file:
                 metadata = file.metadata() or {}
                 text, checksum = metadata.get(_HEADER_KEY), integrity.stored_checksum(metadata)
-                if text is None and checksum is None:
-                    raise ArgumentError(
-                        f"{path} is a safetensors file that sk.save did not write.\n"
-                        "Load it with safetensors.torch.load_model(model, path)."
-                    )
+                # Whether anything but `write` made it.
+                self.is_ordinary = text is None and checksum is None
                 text = text or ""
-                self.header = files.parse_header(
-                    text, "checkpoint", path, has_checksum=checksum is not None
-                )
+                self.header: dict[str, Any] = {"views": {}, "strides": {}, "blocks": []}
+                if not self.is_ordinary:
+                    self.header = files.parse_header(
+                        text, "checkpoint", path, has_checksum=checksum is not None
+                    )
                 self._stream, status = stream, os.fstat(stream.fileno())
                 self._mapped: _Tensors = {}
                 self._starts: dict[str, int] = {}
@@ -295,10 +300,10 @@ class TensorFile(StoredTensors):
                 f"{path} is truncated or is not a safetensors file ({error}).\n"
                 "Copy it again, or use torch.load if torch.save wrote it."
             ) from error
-        self.has_checksum = checksum is not None
+        self.has_checksum, self.stored_keys = checksum is not None, self._mapped.keys()
         self.is_slow_to_read = status.st_size > _LARGE * len(self._mapped)
         with files.parsing(path):
-            if checksum is None:
+            if checksum is None and not self.is_ordinary:
                 integrity.check_structure(self.header, self._mapped)
             super().__init__(self._mapped, self.header)
             self.on_cpu = set(self.header.get("on_cpu", ()))

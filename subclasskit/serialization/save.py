@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 from .. import _compat
-from .._core.module_tree import Entry, Modules, named_modules, named_slots, unique_tensors
+from .._core.module_tree import Entry, Modules, Slot, named_modules, named_slots, unique_tensors
 from ..errors import ArgumentError
 from ..models.held import Holder
-from ..models.select import require_module
+from ..models.select import Where, as_selection, matching, require_module, tensors_of, weight_name
 from ..parameters import annotations_of
 from ..parameters.class_cache import parts_of
 from . import files, links, safetensors_file
@@ -25,11 +25,12 @@ from .versions import version_of
 
 
 @files.gc_paused()
-def save(model: nn.Module, path: files.Path) -> None:
+def save(model: nn.Module, path: files.Path, *, where: Where = "*") -> None:
     """Writes the model's parameters, buffers and extra state to one safetensors file.
 
     Wrappers are stored as their fields, never as dense values. An old file is replaced whole or
-    not at all.
+    not at all. `where` chooses a part of the model, which `sk.load(..., strict=False)` reads. It
+    matches buffers too, and the fields of an exposed wrapper by their own names or by its name.
     """
     require_module(model, "sk.save")
     path = files.checked_path(path, "sk.save")
@@ -44,6 +45,12 @@ def save(model: nn.Module, path: files.Path) -> None:
             del slots[name]
     entries = unique_tensors(slots)
     names = {id(entry.tensor): entry.names[0] for entry in entries}
+    stateful, left_out = extra_state_modules(modules), set()
+    if where != "*":
+        chosen = _chosen(model, where, stateful)
+        left_out = {name for name, slot in slots.items() if id(slot.get()) not in chosen}
+        entries = [entry for entry in entries if id(entry.tensor) in chosen]
+        stateful = {name: module for name, module in stateful.items() if id(module) in chosen}
     tensors: dict[str, torch.Tensor] = {}
     on_cpu: list[str] = []
     writer, records = Writer(partial(safetensors_file.add_tensor, tensors)), {}
@@ -62,17 +69,56 @@ def save(model: nn.Module, path: files.Path) -> None:
 
     header = files.new_header("checkpoint", 1)
     header["entries"] = records
-    header["exposed"] = record_exposed(model, tensors, on_cpu)
+    header["exposed"] = record_exposed(model, tensors, on_cpu, left_out)
     if on_cpu:
         header["on_cpu"] = on_cpu
     header["non_persistent"] = [name for name in non_persistent if name in slots]
     header["extra_state"] = {
         name: writer.value(module.get_extra_state(), name, declared_extra_state(module))
-        for name, module in extra_state_modules(modules).items()
+        for name, module in stateful.items()
     }
     written = [*records.values(), *header["exposed"].values()]
     header["version"] = version_of(written, header["extra_state"].values())
-    safetensors_file.write(path, tensors, header)
+    safetensors_file.write(path, tensors, header, _sought_by_transformers(modules, slots))
+
+
+def _chosen(model: nn.Module, where: Where, stateful: Mapping[str, nn.Module]) -> set[int]:
+    """The ids of the tensors that match, and of the modules whose extra state does, as a buffer."""
+    states = [
+        Entry(torch.empty(0), [name], [Slot(module, _compat.EXTRA_STATE_KEY, False, True)])
+        for name, module in stateful.items()
+    ]
+    selection, among = (
+        as_selection(where, "sk.save", buffers=True),
+        tensors_of(model, True) + states,
+    )
+    found = matching(model, selection, "sk.save", among=among, parametrized=(str, type))
+    return {id(e.slots[0].module if e.names[0] in stateful else e.tensor) for e in found}
+
+
+def _sought_by_transformers(modules: Modules, slots: Mapping[str, Slot]) -> list[str]:
+    """The keys under which `from_pretrained` looks for the weights of one of its models.
+
+    It draws a weight that it does not find at random, but raises for one of the wrong shape.
+    """
+    prefix, model = next(
+        (m for m in modules if hasattr(type(m[1]), "base_model_prefix")), ("", None)
+    )
+    if model is None:
+        return []
+    names = {
+        weight_name(name) if isinstance(slot.module, Holder) else name: slot
+        for name, slot in slots.items()
+        if slot.persistent and name.startswith(prefix)
+    }
+    # It finds a weight that it ties by itself under either name.
+    tied = getattr(model, "all_tied_weights_keys", {})
+    held = {name.removeprefix(prefix): slot.get() for name, slot in names.items()}
+    found = {
+        name for pair in tied.items() if held.get(pair[0]) is held.get(pair[1]) for name in pair
+    }
+    firsts = {id(t): name for name, t in reversed(held.items())}
+    return [name for name, t in held.items() if name not in found or firsts[id(t)] == name]
 
 
 def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..parameters.class_cache import declared_fields
 def version_of(records: Iterable[Mapping[str, Any]], values: Iterable[Any] = ()) -> int:
     """The version of a file with these entries, and these values beside them."""
     for record in records:
-        if "wrapper" in record and _wrapper_is_new(record["wrapper"]):
+        if "wrapper" in record and ("partial" in record or _wrapper_is_new(record["wrapper"])):
             return 2
         if "annotations" in record:
             for name, fields in record["annotations"].items():

@@ -52,7 +52,7 @@ def test_a_file_cut_anywhere(path):
     [
         (lambda path: torch.save({}, path), "not a safetensors file"),
         (lambda path: sk.manifest(Net()).save(path), "not a safetensors file"),
-        (lambda path: save_file({"w": torch.ones(1)}, path), "sk.save did not write"),
+        (lambda path: save_file({"w": torch.ones(1)}, path), "the model lacks w"),
         (os.remove, "Cannot read.*No such file"),
     ],
 )
@@ -324,7 +324,8 @@ def test_saving_treats_links_and_permissions_as_open_does(path):
 
 
 def test_wrong_paths_and_devices(path):
-    for bad, message in [(path.parent, "is a folder"), (None, "`path` is None"), ("", "`path`")]:
+    (empty := path.parent / "empty").mkdir()
+    for bad, message in [(empty, "is a folder"), (None, "`path` is None"), ("", "`path`")]:
         for call in (sk.save, sk.load):
             with pytest.raises(sk.SubclassError, match=message):
                 call(Net(), bad)

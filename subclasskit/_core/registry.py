@@ -74,9 +74,15 @@ def reference(cls: type) -> type | str:
     """
     if cls not in _ENTRIES:
         return cls
+    if is_importable(cls) and name_of(cls) == location(cls):
+        return cls
+    return vars(cls).get("_sk_reference", name_of(cls))
+
+
+def is_importable(cls: type) -> bool:
     module = sys.modules.get(cls.__module__)
     found = functools.reduce(lambda a, b: getattr(a, b, None), cls.__qualname__.split("."), module)
-    return cls if found is cls and name_of(cls) == location(cls) else name_of(cls)
+    return found is cls
 
 
 def resolve(ref: type | str) -> type:

@@ -22,6 +22,8 @@ from ..wrappers.autograd import ENCODING_HOOK
 from ..wrappers.wrapper_base import field_values
 
 _KEY = "_sk_replaced"
+# On the gradient that a parameter had when it was replaced: its version at that time.
+_VERSION = "_sk_version_when_replaced"
 
 
 def copy_attributes(old: torch.Tensor, new: torch.Tensor) -> None:
@@ -40,7 +42,9 @@ class _Mark:
     def __init__(self, entry: Entry, heirs: Iterable[nn.Parameter], caller: str) -> None:
         self.name, self.caller, self.heirs = entry.names[0], caller, set(map(id, heirs))
         self.owner, grad = id(entry.tensor), entry.tensor.grad
-        self.grad = None if grad is None else id(grad)
+        # The id of a gradient may be given to the next, and a reference would block a swap.
+        if grad is not None:
+            vars(grad)[_VERSION] = _compat.version_of(grad)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A copy of the parameter was never replaced, and default `torch.load` allows this class.
@@ -75,6 +79,15 @@ def watch(marks: Marks) -> None:
             _STEP_HOOK.keep_while_alive(alive)
 
 
+def _has_new_gradient(old: torch.Tensor) -> bool:
+    """If so, it is still in use, as by another model."""
+    if (grad := old.grad) is None:
+        return False
+    version = vars(grad).pop(_VERSION, None)
+    # Both backward and `zero_grad(set_to_none=False)` write to the old gradient.
+    return version is None or (version != _compat.version_of(grad) and bool(grad.any()))
+
+
 def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
     if torch.compiler.is_compiling() or not _WATCHED:
         return
@@ -84,8 +97,7 @@ def _after_step(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> Non
     for old, found in marked:
         if not isinstance(found, _Mark) or found.owner != id(old) or found.heirs <= held:
             continue
-        # A parameter that has had a gradient since is still in use, as by another model.
-        if old.requires_grad and (old.grad is None or id(old.grad) == found.grad):
+        if old.requires_grad and not _has_new_gradient(old):
             warn_once(
                 ("stale optimizer", found.caller, id(optimizer)),
                 f"This {type(optimizer).__name__} steps the old {found.name}, which "

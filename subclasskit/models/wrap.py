@@ -11,15 +11,19 @@ from torch import nn
 from .._core.module_tree import Entry
 from .._core.protocols import ManagedTensor
 from .._core.transaction import Transaction
-from ..errors import ArgumentError
-from ..parameters import annotations_of, apply_annotations, following, strip
+from .._core.warn import warn_once
+from ..errors import ArgumentError, SubclassError
+from ..parameters import annotations_of, apply_annotations, following, stand_in, strip
 from ..parameters.annotations import (
     STRIPPED,
     has_dispatch,
     set_class,
     unannotated_class,
+    undeclared_attributes,
     without_annotations,
 )
+from ..parameters.class_cache import stands_for
+from ..parameters.parameter import refuse_slots
 from . import replaced
 from .select import ModuleT, Where, matching
 
@@ -96,6 +100,8 @@ def replacement(entry: Entry, fn: Convert, caller: str) -> torch.Tensor:
     name, old = entry.names[0], entry.tensor
     if nn.parameter.is_lazy(old):
         raise ArgumentError(f"{caller}: {name} has no value yet.\nRun the model once first.")
+    if cls := _unregistered_class(old):
+        refuse_slots(cls)
     bare = strip(old)
     try:
         value: Any = fn(bare.detach(), name)
@@ -122,18 +128,35 @@ def replacement(entry: Entry, fn: Convert, caller: str) -> torch.Tensor:
         del vars(new)[STRIPPED]
     else:
         new = nn.Parameter(strip(value).detach(), requires_grad=old.requires_grad)
-    if cls := _unregistered_class(old):
+    if cls:
         if type(new) is nn.Parameter:
             set_class(new, cls)
         if not isinstance(new, cls):
-            raise ArgumentError(
-                f"sk.wrap: {name} is a {cls.__name__}, which is not registered, so it cannot also "
-                f"be a {type(new).__name__}.\nCall sk.register({cls.__name__}) first, or leave it "
-                "out with `where`."
-            )
+            _keep_class(new, cls, undeclared_attributes(bare), name)
     replaced.copy_attributes(old, new)
     apply_annotations(new, annotations_of(old) | annotations_of(value))
+    if own := stands_for(type(new)):
+        set_class(new, own)
     brought = set().union(*annotations_of(value).values())
     handed = set().union(*annotations_of(old).values()) - brought
     following.follow(new, following.placement_of(old), handed)
     return new
+
+
+def _keep_class(new: torch.Tensor, cls: Any, attributes: dict[str, Any], name: str) -> None:
+    """Makes `new` an instance of an unregistered subclass of `nn.Parameter` as well."""
+    kind = type(new).__name__
+    try:
+        apply_annotations(new, {stand_in(cls): attributes})
+    except (SubclassError, TypeError) as error:
+        raise ArgumentError(
+            f"sk.wrap: {name} is a {cls.__name__}, and cannot also be a {kind}. {error}\n"
+            "Or leave it out with `where`, or make it a plain nn.Parameter first."
+        ) from error
+    if cls.__torch_function__ is not nn.Parameter.__torch_function__:
+        warn_once(
+            ("hidden __torch_function__", cls),
+            f"{name} stays a {cls.__name__}, but {cls.__name__}.__torch_function__ no longer runs, "
+            f"since {kind} decides what operators do. Leave it out with `where` if that matters.",
+            stacklevel=6,
+        )

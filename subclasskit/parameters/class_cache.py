@@ -75,6 +75,11 @@ def is_registered(cls: type) -> bool:
     return cls in _REGISTERED
 
 
+def stands_for(cls: type) -> type | None:
+    """The unregistered class whose place this annotation takes on a wrapper. No file holds it."""
+    return vars(cls).get("_sk_stands_for")
+
+
 def declared_fields(cls: type) -> tuple[Field, ...]:
     return getattr(cls, "_sk_fields", ())
 

@@ -22,7 +22,7 @@ from .annotations import (
     set_requires_grad,
     without_annotations,
 )
-from .class_cache import parts_of
+from .class_cache import parts_of, stands_for
 
 VERSION = 1
 
@@ -39,7 +39,10 @@ def detached(t: torch.Tensor) -> torch.Tensor:
 def state_dict_entry(t: torch.Tensor) -> torch.Tensor:
     """Like `detached`, without what is not persistent, and without the methods of modules."""
     out = without_annotations(t)
-    found, extras = annotations_of(t), extra_attributes(t, out)
+    found = {cls: values for cls, values in annotations_of(t).items() if not stands_for(cls)}
+    if not found:
+        return out
+    extras = extra_attributes(t, out)
     unset = parts_of(type(t)).non_persistent.union(_left_out(t))
     for values in (*found.values(), extras):
         for name in [k for k, v in values.items() if k in unset or _is_bound_to_module(v)]:

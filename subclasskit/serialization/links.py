@@ -12,9 +12,10 @@ import torch
 from .._core import registered_values
 from .._core.pytree import children, with_children
 from .._core.transaction import Transaction
+from .._core.warn import warn_once
 from ..errors import ArgumentError, SubclassError
 from ..parameters.annotations import Annotations, apply_annotations, fallback_value
-from ..parameters.class_cache import parts_of
+from ..parameters.class_cache import parts_of, stands_for
 
 # How many levels of wrappers and containers a file may hold.
 MAX_DEPTH = 32
@@ -41,12 +42,20 @@ def from_links(found: Annotations, find: Callable[[str], torch.Tensor]) -> Annot
 
 
 def persistent(found: Annotations) -> Annotations:
-    """The annotations without the fields that files leave out."""
-    return {
-        cls: {k: v for k, v in values.items() if k not in left_out} if left_out else values
-        for cls, values in found.items()
-        for left_out in [parts_of(cls).non_persistent]
-    }
+    """The annotations without the classes and the fields that files leave out."""
+    kept = {}
+    for cls, values in found.items():
+        if stands_for(cls):
+            warn_once(
+                ("unregistered class in a file", cls),
+                f"{cls.__name__} is not registered, so files leave out the class and its "
+                f"attributes. Call sk.register({cls.__name__}) before sk.wrap.",
+            )
+        elif left_out := parts_of(cls).non_persistent:
+            kept[cls] = {k: v for k, v in values.items() if k not in left_out}
+        else:
+            kept[cls] = values
+    return kept
 
 
 def complete(param: torch.Tensor, name: str) -> None:

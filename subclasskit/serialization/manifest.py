@@ -41,8 +41,8 @@ def manifest(model: nn.Module) -> Manifest:
     for entry in entries:
         if not entry.is_parameter:
             continue
-        if found := annotations_of(entry.tensor):
-            annotations[entry.names[0]] = links.to_links(links.persistent(found), names)
+        if found := links.persistent(annotations_of(entry.tensor)):
+            annotations[entry.names[0]] = links.to_links(found, names)
         if len(entry.names) > 1:
             ties.append(entry.names)
     return Manifest(annotations, ties)

@@ -130,9 +130,8 @@ def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str,
         record["requires_grad"] = True
     if tied:
         record["tied"] = tied
-    if found := annotations_of(tensor):
-        found = links.to_links(links.persistent(found), names)
-        record["annotations"] = writer.annotations(found, name)
+    if parts_of(type(tensor)).annotations and (found := links.persistent(annotations_of(tensor))):
+        record["annotations"] = writer.annotations(links.to_links(found, names), name)
     return record
 
 

@@ -3,6 +3,8 @@
 import collections
 import copy
 import io
+import pickle
+import sys
 import warnings
 
 import pytest
@@ -11,7 +13,7 @@ from torch import nn
 
 import subclasskit as sk
 from subclasskit.models import replaced
-from tests.samples import Tagged
+from tests.samples import Flipped, Tagged
 
 REPLACE = {"wrap": lambda model: sk.wrap(model, Tagged), "expose": sk.expose}
 
@@ -75,13 +77,109 @@ def test_attributes_are_kept_and_lost_hooks_named(name):
     assert param.no_decay
 
 
-def test_an_unregistered_class_is_kept_or_refused():
+@pytest.mark.parametrize("set_to_none", [True, False])
+@pytest.mark.parametrize("in_use", [True, False])
+def test_a_gradient_from_before_tells_nothing(set_to_none, in_use, monkeypatch):
+    model, other = nn.Linear(2, 2, bias=False), nn.Linear(2, 2, bias=False)
+    other.weight = model.weight
+    optimizer = torch.optim.SGD(other.parameters())
+    step(other, optimizer)
+    # Python may give a new gradient the id of the one that has just been freed.
+    same_id = lambda t: 0 if type(t) is torch.Tensor else id(t)  # noqa: E731
+    monkeypatch.setattr(replaced, "id", same_id, raising=False)
+    sk.wrap(model, Tagged)
+    optimizer.zero_grad(set_to_none)
+    (other if in_use else model)(torch.ones(2)).sum().backward()
+    with warnings.catch_warnings(record=True) as seen:
+        warnings.simplefilter("always")
+        optimizer.step()
+    assert len(seen) == (not in_use)
+
+
+def theirs(cls=Theirs, **attributes):
+    model = sk.wrap(nn.Linear(2, 2), cls, "weight")
+    vars(model.weight).update(attributes)
+    return model
+
+
+@pytest.mark.parametrize("encode", [Tagged, Flipped.encode])
+@pytest.mark.parametrize(
+    "then",
+    [
+        lambda model: model,
+        copy.deepcopy,
+        lambda model: pickle.loads(pickle.dumps(model)),
+        lambda model: model.double().float().to("cpu"),
+        lambda model: sk.wrap(model, Tagged),
+        lambda model: sk.unexpose(sk.expose(model)),
+    ],
+)
+def test_an_unregistered_class_stays_on_a_wrapper(encode, then):
+    plain = theirs(curvature=3)
+    model = then(sk.wrap(sk.wrap(theirs(curvature=3), torch.zeros_like), encode))
+    model.load_state_dict(plain.state_dict())
+    assert isinstance(model.weight, Theirs) and model.weight.curvature == 3
+    assert sk.layers(model.weight) and Theirs.__bases__ == (nn.Parameter,)
+    for each in (plain, model):
+        step(each, torch.optim.SGD(each.parameters()))
+    sk.unwrap(model)
+    assert type(model.weight) is Theirs and model.weight.curvature == 3
+    assert torch.equal(model.weight, plain.weight)
+
+
+def test_a_pickle_makes_the_stand_in_again(monkeypatch):
+    data = pickle.dumps(sk.wrap(theirs(curvature=3), Tagged))
+    monkeypatch.setattr(sys.modules[__name__], "Theirs", type("Theirs", (nn.Parameter,), {}))
+    assert isinstance(pickle.loads(data).weight, Theirs)
+
+
+def test_files_leave_an_unregistered_class_out(tmp_path):
+    model = sk.wrap(theirs(loader=lambda: None), Tagged)
+    torch.save(model.state_dict(), tmp_path / "state")
+    assert type(torch.load(tmp_path / "state")["weight"]) is Tagged
+    with pytest.warns(sk.SubclassWarning, match=r"Call sk\.register\(Theirs\)"):
+        sk.save(model, tmp_path / "file")
+    assert type(sk.load(nn.Linear(2, 2), tmp_path / "file").weight) is Tagged
+    assert isinstance(sk.load(model, tmp_path / "file").weight, Theirs)
+
+
+@pytest.mark.parametrize(
+    ("body", "attributes", "message"),
+    [
+        ({}, {"label": 1}, "cannot also be a Tagged.*both define `label`"),
+        ({"elem": lambda self: 1}, {}, "bias is a Odd.*both define `elem`"),
+        ({"__slots__": ("a",)}, {}, "Odd has __slots__"),
+    ],
+)
+def test_a_class_that_cannot_be_kept_is_refused(body, attributes, message):
+    model = nn.Linear(2, 2)
+    model.bias = old = type("Odd", (nn.Parameter,), body)(torch.ones(2))
+    vars(old).update(attributes)
+    with pytest.raises(sk.SubclassError, match=message):
+        sk.wrap(model, Tagged)
+    assert model.bias is old and type(model.weight) is nn.Parameter
+
+
+def test_a_torch_function_that_stops_running_is_named():
+    calls = []
+
+    class Watching(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            calls.append(func)
+            return super().__torch_function__(func, types, args, kwargs or {})
+
+    with pytest.warns(sk.SubclassWarning, match="Watching.__torch_function__ no longer runs"):
+        model = sk.wrap(theirs(Watching), Tagged)
+    calls.clear()
+    model(torch.ones(2))
+    assert not calls
+
+
+def test_an_unregistered_class_stays_on_a_plain_value():
     model = sk.wrap(nn.Linear(2, 2), Theirs, "weight")
     old = model.weight
     old.curvature = 3
-    with pytest.raises(sk.SubclassError, match=r"sk\.register\(Theirs\)"):
-        sk.wrap(model, Tagged)
-    assert model.weight is old and type(model.bias) is nn.Parameter
     sk.wrap(model, torch.neg)
     assert type(model.weight) is Theirs and model.weight.curvature == 3
     assert torch.equal(model.weight, -old) and model.weight.requires_grad

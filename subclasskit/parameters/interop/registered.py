@@ -68,6 +68,31 @@ def register(cls: _Class, *, name: str | None = None) -> _Class:
     return cls
 
 
+@functools.cache
+def stand_in(cls: type) -> type:
+    """A registered subclass of `cls`, which can go on a wrapper while `cls` stays as it is.
+
+    Pickles name this function.
+    """
+    if registry.kind_of(cls) is not None:
+        return cls
+    body = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "_sk_stands_for": cls}
+    made: Any = register(type(cls)(cls.__name__, (cls,), body), name=f"{registry.location(cls)}*")
+    if registry.is_importable(cls):
+        made._sk_reference = _Reference(cls)
+    return made
+
+
+class _Reference:
+    """A pickle holds this for a stand-in, which the process that reads it has yet to make."""
+
+    def __init__(self, cls: type) -> None:
+        self.cls = cls
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return stand_in, (self.cls,)
+
+
 class _RegisteredParameter(AnnotatedParameter):
     """Takes the place of `nn.Parameter` among the bases of a registered class."""
 

@@ -15,6 +15,7 @@ from ..parameters import annotations_of, apply_annotations, strip
 from ..wrappers import is_wrapper
 from . import replaced
 from .fields import Fields, Made, floating_paths
+from .integrations import announce
 from .parametrized import register
 from .select import ModuleT, Where, matching, require_parameters
 
@@ -26,6 +27,7 @@ def expose(model: ModuleT, where: Where = "*", *, fields: str | Sequence[str] = 
     become buffers. The wrapper is rebuilt from them at each use, by a parametrization.
     """
     replaced.watch(_expose(model, where, fields))
+    announce(model)
     return model
 
 

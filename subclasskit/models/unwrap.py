@@ -19,6 +19,7 @@ from ..wrappers.wrapper_base import with_meta
 from . import replaced
 from .fields import Fields
 from .held import Holder, Items
+from .integrations import announce
 from .parametrized import exposed_wrappers, unregister
 from .select import ModuleT, Where, matching, require_module, tensors_of
 from .wrap import replace
@@ -42,6 +43,7 @@ def unexpose(model: ModuleT, where: Where = "*") -> ModuleT:
         _, marks = _unexpose(exposed, chosen, "sk.unexpose", undo)
     del exposed, chosen
     replaced.watch(marks)
+    announce(model)
     return model
 
 
@@ -51,6 +53,7 @@ def unwrap(model: ModuleT, where: Where = "*") -> ModuleT:
     Annotations and ties are kept, as by `sk.wrap`. Returns the model.
     """
     replaced.watch(_unwrap(model, where))
+    announce(model)
     return model
 
 

@@ -25,6 +25,7 @@ from ..parameters.annotations import (
 from ..parameters.class_cache import stands_for
 from ..parameters.parameter import refuse_slots
 from . import replaced
+from .integrations import announce
 from .select import ModuleT, Where, matching
 
 Convert = Callable[[torch.Tensor, str], torch.Tensor]
@@ -70,6 +71,8 @@ def wrap(
         elif waiting:
             error.add_note("The model is unchanged.")
         raise
+    finally:
+        announce(model)
     return model
 
 

@@ -153,15 +153,15 @@ def restore_exposed(
 
 def _check_record(name: str, node: Any, ours: torch.Tensor, file: TensorFile) -> None:
     reader = _OutlineReader(Replacing(file.peek, name, ours))
-    _check_statics(name, reader.payload(node, name), ours)
+    check_statics(name, reader.payload(node, name), ours)
 
 
-def _check_statics(name: str, stored: Any, ours: Any) -> None:
+def check_statics(name: str, stored: Any, ours: Any) -> None:
     """Loading fills in the tensors of a wrapper that is exposed already, and nothing else."""
     if tensors_in(stored) and type(stored) is type(ours) and (items := children(stored)):
         if list(items) == list(children(ours) or ()):
             for key, value in items.items():
-                _check_statics(f"{name}.{key}", value, ours[key])
+                check_statics(f"{name}.{key}", value, ours[key])
             return
     elif not (is_wrapper(stored) and is_wrapper(ours)):
         both_tensors = isinstance(stored, torch.Tensor) and isinstance(ours, torch.Tensor)
@@ -169,7 +169,7 @@ def _check_statics(name: str, stored: Any, ours: Any) -> None:
             return
     elif (theirs := wrapper_state(stored)).cls is (own := wrapper_state(ours)).cls:
         for key in (field.name for field in ours._sk_fields if field.persistent):
-            _check_statics(f"{name}.{key}", theirs.values[key], own.values[key])
+            check_statics(f"{name}.{key}", theirs.values[key], own.values[key])
         return
     raise ArgumentError(
         f"{name} is exposed, and is {_shown(stored)} in the file but {_shown(ours)} in the "

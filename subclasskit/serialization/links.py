@@ -41,6 +41,10 @@ def from_links(found: Annotations, find: Callable[[str], torch.Tensor]) -> Annot
     return _map(found, lambda leaf: find(leaf.name) if type(leaf) is Link else leaf)
 
 
+def renamed(found: Annotations, rename: Callable[[str], str]) -> Annotations:
+    return _map(found, lambda leaf: Link(rename(leaf.name)) if type(leaf) is Link else leaf)
+
+
 def persistent(found: Annotations) -> Annotations:
     """The annotations without the classes and the fields that files leave out."""
     kept = {}

@@ -17,6 +17,7 @@ from .._core.module_tree import Modules, Slot, named_modules, named_slots
 from .._core.transaction import Step, Transaction
 from .._core.warn import warn_once
 from ..errors import ArgumentError
+from ..models.integrations import announce
 from ..models.preserve import preserve
 from ..models.select import require_module
 from ..parameters import annotations_of, apply_annotations, following
@@ -93,6 +94,7 @@ def load(
         else:
             plan = _plan_saved(model, file, path, device, strict, undo)
         _restore(model, plan, progress, undo)
+    announce(model)
     return model
 
 

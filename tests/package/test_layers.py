@@ -29,6 +29,8 @@ LAYERS = [
 ]
 DEPTH = {part: depth for depth, parts in enumerate(LAYERS) for part in parts}
 BESIDE_THE_PACKAGE = {"recipes", "benchmarks", "tests"}
+# The one exception. It is made only for a transformers model, which has to be savable at once.
+UPWARDS = ("models/integrations.py", "subclasskit.hf")
 IMPORTERS = ("import_module", "__import__")
 
 
@@ -60,6 +62,8 @@ def is_allowed(path, name):
         return False
     if target == source[0]:
         return True
+    if (path, name) == UPWARDS:
+        return True
     if source[0] == "formats":
         return not below or below[0] in sk.__all__
     if source[0] in TOOLS and DEPTH[target] > DEPTH["_core"] and below[-1] not in sk.__all__:
@@ -83,7 +87,7 @@ def cycle_among(trees):
             prefixes = [tuple(parts[:n]) for n in range(len(parts), -1, -1)]
             found = [m for prefix in prefixes for m in (prefix, (*prefix, "__init__"))]
             target = next((m for m in found if m in modules), source)
-            if top == "subclasskit" and target != source:
+            if top == "subclasskit" and target != source and (path, name) != UPWARDS:
                 fork = next(i for i, part in enumerate(source) if part != target[i]) + 1
                 graph["/".join(source[:fork])].add("/".join(target[:fork]))
     try:

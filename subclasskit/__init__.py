@@ -41,6 +41,8 @@ from .training import (
 )
 from .wrappers import Wrapper, fallbacks, fields_of, implements, layers, materialize, strict, tensor
 
+__version__ = "0.2.0"
+
 _aliases.install()
 
 __all__ = [

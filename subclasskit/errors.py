@@ -12,7 +12,7 @@ class DefinitionError(SubclassError):
     """A class, rule or mode cannot be defined as written."""
 
 
-class ArgumentError(SubclassError):
+class ArgumentError(SubclassError, ValueError):
     """A call was given something it cannot work with."""
 
 

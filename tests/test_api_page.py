@@ -53,7 +53,7 @@ def test_the_manual_mentions_only_exports():
         f"{page.name}: sk.{name}"
         for page in pages
         for name in re.findall(r"\bsk\.(\w+)", page.read_text("utf-8"))
-        if name not in (*sk.__all__, "__all__")
+        if name not in (*sk.__all__, "__all__", "__version__")
     }
     assert unknown == set()
 

@@ -105,12 +105,33 @@ class Field:
     def is_optional(self) -> bool:
         return self.default is None or any(option in _NONE for option in _options(self.type))
 
+    def contradicts(self, value: object) -> bool:
+        """Whether a builtin value is plainly not of the type. Other values and types never do."""
+        options = [option for option in _options(self.type) if option not in _NONE]
+        kinds = [typing.get_origin(option) or option for option in options]
+        if not kinds or not all(kind in _ACCEPTED or _is_tensor_type(kind) for kind in kinds):
+            return False
+        if value is None:
+            return not self.is_optional
+        accepted = [other for kind in kinds for other in _ACCEPTED.get(kind, ())]
+        return type(value) in _ACCEPTED and type(value) not in accepted
+
     @property
     def mentions_tensor(self) -> bool:
         return re.search(r"\bTensor\b", str(self.type)) is not None
 
 
 _NONE = (None, type(None), "None")
+# For a builtin type, the types of the values that can pass for it.
+_ACCEPTED: dict[Any, tuple[type, ...]] = {
+    bool: (bool, int),
+    int: (bool, int),
+    float: (bool, int, float),
+    str: (str,),
+    list: (list, tuple),
+    tuple: (list, tuple),
+    dict: (dict,),
+}
 _CONTAINERS = {"list": list, "tuple": tuple, "sequence": tuple, "dict": dict, "mapping": dict}
 
 

@@ -94,6 +94,22 @@ class IndirectParameter(nn.Parameter, ManagedTensor):
             return _run(func, func.overloadpacket.__name__, args, kwargs or {})
 
     @property
+    def indir(self) -> Callable[[], torch.Tensor]:
+        return self._sk_indir
+
+    @indir.setter
+    def indir(self, indir: Callable[[], torch.Tensor]) -> None:
+        self._sk_indir = indir
+
+    @property
+    def grad_indir(self) -> Callable[[], torch.Tensor | None]:
+        return self._sk_grad_indir
+
+    @grad_indir.setter
+    def grad_indir(self, grad_indir: Callable[[], torch.Tensor | None]) -> None:
+        self._sk_grad_indir = grad_indir
+
+    @property
     def grad(self) -> torch.Tensor | None:
         grad = self._sk_grad_indir()
         if grad is None or (self._sk_cleared and self._sk_nothing_arrived(grad)):

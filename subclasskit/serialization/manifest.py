@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import base64
 import contextlib
+import inspect
 import json
+import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -16,7 +18,7 @@ from .. import _compat
 from .._core.fields import equal
 from .._core.module_tree import Slot, named_modules, named_slots, unique_tensors
 from .._core.transaction import Transaction
-from ..errors import ArgumentError
+from ..errors import ArgumentError, SubclassWarning
 from ..models.preserve import preserve
 from ..models.select import require_module
 from ..models.summary import short_repr
@@ -106,6 +108,7 @@ class Manifest:
                             lost[cls] = current.wanted(name, cls, fields)
                 param = current.get(name)
                 if lost and param is not None:
+                    _warn_of_wrong_types(lost, name)
                     links.restore(param, lost, name, undo)
                     if parts_of(type(param)).with_options:
                         following.follow(param, None)
@@ -150,6 +153,21 @@ class Manifest:
         for first, wanted in self.annotations.items():
             for name in groups.get(first, [first]):
                 yield name, wanted
+
+
+def _warn_of_wrong_types(annotations: Annotations, name: str) -> None:
+    """A manifest is often edited by hand, and constructors do not check types."""
+    for cls, values in annotations.items():
+        for field in getattr(cls, "_sk_fields", ()):
+            if field.name in values and field.contradicts(values[field.name]):
+                declared = inspect.formatannotation(field.type)
+                warnings.warn(
+                    f"The manifest gives {name} the value {short_repr(values[field.name])} for "
+                    f"{cls.__name__}.{field.name}, which is declared as {declared}.\n"
+                    "Correct the manifest, or the field's type.",
+                    SubclassWarning,
+                    stacklevel=3,
+                )
 
 
 class _MissingTensor(Exception):

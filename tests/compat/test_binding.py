@@ -7,7 +7,7 @@ from tests.package.sources import ROOT
 
 SCRIPT = """
 import torch
-del torch._foreach_copy_, torch._C._swap_tensor_impl
+del torch._foreach_copy_
 import subclasskit as sk
 
 @sk.tensor
@@ -16,8 +16,9 @@ class Logged:
 
 model = torch.nn.Linear(2, 2)
 print(type(model(Logged(torch.ones(2)))).__name__)
+flat = sk.FlattenParamsWrapper(model, leaf="flat")
 try:
-    sk.FlattenParamsWrapper(model, leaf="flat").unflatten()
+    flat(torch.ones(2)).sum().backward()
 except sk.SubclassError as error:
     print(error)
 """
@@ -26,4 +27,4 @@ except sk.SubclassError as error:
 def test_only_the_feature_that_needs_a_missing_name_raises():
     output = subprocess.check_output([sys.executable, "-c", SCRIPT], cwd=ROOT, text=True)
     assert output.startswith("Logged\n")
-    assert "_swap_tensor_impl" in output and "Upgrade subclasskit" in output
+    assert "_foreach_copy_" in output and "Upgrade subclasskit" in output

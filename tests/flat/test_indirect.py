@@ -164,3 +164,11 @@ def test_errors(source):
     ):
         with pytest.raises(sk.SubclassError, match="needs a tensor that autograd sees"):
             use()
+
+
+def test_it_shows_its_functions():
+    value, grad = torch.ones(2), torch.zeros(2)
+    param = sk.IndirectParameter(value.detach, grad.detach)
+    assert (param.indir, param.grad_indir) == (value.detach, grad.detach)
+    param.indir, param.grad_indir = param.grad_indir, param.indir
+    assert (param.tolist(), param.grad.tolist()) == ([0, 0], [1, 1])

@@ -73,3 +73,9 @@ def test_a_moved_module_stays_importable(old):
     module = importlib.import_module(f"subclasskit.{old}")
     assert all(callable(getattr(module, name)) for name in MOVED[old])
     assert not hasattr(module, "never_existed")
+
+
+def test_a_bad_argument_is_a_value_error():
+    with pytest.raises(ValueError, match=r"sk\.manifest") as raised:
+        sk.manifest("not a model")
+    assert isinstance(raised.value, sk.ArgumentError)

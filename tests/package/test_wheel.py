@@ -111,3 +111,9 @@ def test_saving_names_the_missing_extra(installed):
     assert re.search(r"^subclasskit\.errors\.\w+Error", result.stderr, re.M), result.stderr
     assert re.search("pip install .*safetensors", result.stderr)
     assert not (installed.home / "m").exists()
+
+
+def test_its_version_is_the_one_that_pip_shows(installed):
+    (distribution,) = importlib.metadata.distributions(name="subclasskit", path=[installed.site])
+    result = installed.python("-c", "import subclasskit; print(subclasskit.__version__)")
+    assert result.stdout.split() == [distribution.version]

@@ -1,6 +1,7 @@
 import json
 import os
 import pickle
+import warnings
 
 import pytest
 import torch
@@ -202,3 +203,42 @@ def test_wrong_arguments(model):
     for call in (sk.manifest, manifest.diff, manifest.apply):
         with pytest.raises(sk.SubclassError, match="OrderedDict"):
             call(model.state_dict())
+
+
+@sk.parameter
+class Typed(nn.Parameter):
+    rate: float = 1.0
+    steps: int | None = None
+    parts: tuple[int, ...] = ()
+    anything: object = 0
+
+
+def edited(tmp_path, field, value):
+    model = nn.Linear(2, 2)
+    sk.annotate(model.weight, Typed)
+    manifest = sk.manifest(model)
+    manifest.annotations["weight"][Typed][field] = value
+    manifest.save(tmp_path / "manifest.json")
+    return sk.Manifest.load(tmp_path / "manifest.json")
+
+
+@pytest.mark.parametrize(
+    ("field", "value"), [("rate", "n/a"), ("rate", None), ("steps", 0.5), ("parts", "2x2")]
+)
+def test_apply_warns_of_a_value_of_the_wrong_type(tmp_path, field, value):
+    manifest, model = edited(tmp_path, field, value), nn.Linear(2, 2)
+    with warnings.catch_warnings(action="error"), pytest.raises(sk.SubclassWarning):
+        manifest.apply(model)
+    assert type(model.weight) is nn.Parameter
+    with pytest.warns(sk.SubclassWarning, match=f"weight the value {value!r} for Typed.{field}"):
+        manifest.apply(model)
+    assert getattr(model.weight, field) == value
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [("rate", 2), ("rate", torch.tensor(2.0)), ("steps", None), ("parts", [2]), ("anything", "a")],
+)
+@pytest.mark.filterwarnings("error")
+def test_apply_takes_a_value_that_may_be_meant(tmp_path, field, value):
+    assert edited(tmp_path, field, value).apply(nn.Linear(2, 2)) == []

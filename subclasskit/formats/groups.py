@@ -12,6 +12,12 @@ def rows_of(cls: type, dense: torch.Tensor) -> torch.Tensor:
             f"{cls.__name__} encodes rows of floating-point numbers, but got {dense.dtype} of "
             f"shape {tuple(dense.shape)}.\nLeave this tensor as it is."
         )
+    for layer in sk.layers(dense):
+        if hasattr(layer, "per_field"):
+            raise sk.ArgumentError(
+                f"{cls.__name__} would drop the companions of a {layer.__name__}.\nEncode each of "
+                "its fields, or call sk.materialize first to keep only the value."
+            )
     wide = torch.float64 if dense.dtype == torch.float64 else torch.float32
     return sk.materialize(dense).to(wide).contiguous()
 

@@ -159,6 +159,20 @@ def require_no_companions(t: Tensor, culprit: str) -> None:
         raise would_drop(spec, culprit)
 
 
+def require_room_in_fields(w: WrapperBase, new: WrapperBase) -> None:
+    """Refuses, before any field of `w` is written, to give companions to one that has none."""
+    if propagating_spec(new):
+        for name, value in tensor_fields(new).items():
+            spec = propagating_spec(value)
+            if spec and spec not in nested_specs(w.__dict__[name]):
+                raise would_drop(
+                    spec,
+                    f"A write to {w._sk_spec.name}.{name}",
+                    f"Make that field a {spec.name} too, or write only the sk.materialize of the "
+                    "new value.",
+                )
+
+
 def inner_classes(operands: Iterable[Tensor]) -> set[WrapperSpec]:
     """The classes that count as plain in a call, because another operand holds them in a field.
 

@@ -14,7 +14,7 @@ from ..._core import fields
 from ..._core.pytree import leaf_tensors
 from ..._core.transaction import Step, Transaction
 from ...errors import DispatchError
-from ..companions import aligned, lifted
+from ..companions import aligned, lifted, require_room_in_fields
 from ..containers import field_of
 from ..transparent import has_layer, move_outermost
 from ..wrapper_base import (
@@ -168,6 +168,7 @@ def _finish(steps: Sequence[Step]) -> None:
 
 
 def _steps_to_store(w: WrapperBase, new: WrapperBase, non_blocking: bool) -> Iterator[Step]:
+    require_room_in_fields(w, new)
     held = tensor_fields(w)
     changed = {name: t for name, t in tensor_fields(new).items() if t is not held[name]}
     if len(held) > 1:

@@ -18,18 +18,20 @@ import torch
 
 from ... import _compat
 from ...errors import DefinitionError
+from ..companions import nested_specs, propagating_spec
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
     field_values,
     inner_of,
+    is_empty,
     is_encoded,
+    is_wrapper,
     make_wrapper,
     static_fields,
     tensor_fields,
-    unwrap_transparent,
     view_base,
-    wrap_transparent,
+    with_fields,
 )
 from .fallback_tracking import untracked
 from .meta_inference import decode
@@ -106,10 +108,14 @@ def _once(
         _checking.keys.discard(key)
     if fault is not None and rank == own:
         raise fault
+    _remember(key, fault is None)
+    return fault is None
+
+
+def _remember(key: Hashable, holds: bool) -> None:
     if len(_KNOWN) >= _MOST_KNOWN:
         _KNOWN.clear()
-    _KNOWN[key] = fault is None
-    return fault is None
+    _KNOWN[key] = holds
 
 
 def _static_key(value: Any) -> Any:
@@ -205,6 +211,9 @@ def _differing(trial: Trial, grid: tuple[int, ...], rank: int, own: int) -> str 
 
 
 def _host(t: Tensor) -> Tensor:
+    """A plain copy of the value. Companions move with it, so they need no trial of their own."""
+    while is_wrapper(t) and propagating_spec(t):
+        t = decode(t) if is_encoded(t) else inner_of(t)
     return torch.empty(t.shape, dtype=t.dtype, device="cpu").copy_(t)
 
 
@@ -250,7 +259,8 @@ def _random_rows(w: WrapperBase, count: int, generator: torch.Generator) -> Wrap
 def _random_like(t: Tensor, shape: Any, generator: torch.Generator) -> Tensor:
     """A tensor of this shape, in the wrappers of `t` where those can hold it."""
     if isinstance(t, WrapperBase) and not is_encoded(t):
-        return wrap_transparent(t._sk_spec, _random_like(inner_of(t), shape, generator), t.__dict__)
+        held = tensor_fields(t).items()
+        return with_fields(t, {name: _random_like(x, shape, generator) for name, x in held})
     shape = [int(size) for size in shape]
     if is_rowwise(t) and t._sk_base is None and len(shape) > 1 and shape[-1] == t.shape[-1]:
         numbers = torch.arange(math.prod(shape[:-1]), device="cpu").view(shape[:-1])
@@ -277,8 +287,6 @@ def _encoding(encode: Encode, w: WrapperBase, count: int) -> Iterator[Trial]:
         rows = _take(sample, numbers)
         new = encode(rows, decode(rows) if dense is None else dense[numbers].to(rows.device))
         require_leading_dims(new)
-        if numbers.numel() > 1:
-            _require_rows_apart(new)
         shared = {
             name: t.expand(*numbers.shape, *t.shape) for name, t in shared_fields(new).items()
         }
@@ -292,20 +300,39 @@ def _encoding(encode: Encode, w: WrapperBase, count: int) -> Iterator[Trial]:
         yield functools.partial(trial, sample, None if index else dense)
 
 
-def _require_rows_apart(w: WrapperBase) -> None:
+def require_rows_apart(w: WrapperBase, name: str, field: Tensor) -> None:
     """A field that is itself encoded must not change in other rows when one is written."""
-    first = (0,) * (w.dim() - 1)
-    for name, field in row_fields(w).items():
-        if is_encoded(core := unwrap_transparent(field)):
-            field, before = field.clone(), _host(field)
-            before[first] = before.abs().max() * 3
-            field[first] = before[first].to(field.device)
-            after = _host(field)
-            after[first] = before[first]
-            if not _is_close(after, before):
-                inner = core._sk_spec.name
-                raise false_declaration(
-                    w,
-                    f"writing one row of the {inner} in {w._sk_spec.name}.{name} changes others",
-                    f"Keep `{name}` in an encoding that treats those rows apart",
-                )
+    if not is_wrapper(field) or field.is_meta or is_empty(field):
+        return
+    spec, rank = field._sk_spec, len(encoded_shape(w)) - 1
+    if not spec.encoded:
+        for inner in tensor_fields(field).values():
+            require_rows_apart(w, name, inner)
+        return
+    if spec.rowwise and field._sk_base is None and field.dim() > rank:
+        return
+    key = (*nested_specs(field), rank, _static_key([field.shape, *static_fields(field).values()]))
+    if key not in _KNOWN:
+        with _unobserved(w):
+            _remember(key, _keeps_other_rows(field, (0,) * rank))
+    if not _KNOWN[key]:
+        raise false_declaration(
+            w,
+            f"writing one row of the {spec.name} in {w._sk_spec.name}.{name} changes others",
+            f"Keep `{name}` in an encoding that treats those rows apart",
+        )
+
+
+def _keeps_other_rows(field: WrapperBase, row: tuple[int, ...]) -> bool:
+    generator = torch.Generator().manual_seed(0)
+    if _compat.has_values(field):
+        sample = field.clone()
+    else:
+        held = tensor_fields(field).items()
+        sample = with_fields(field, {n: _random_like(t, t.shape, generator) for n, t in held})
+    sample.copy_(torch.rand(field.shape, generator=generator, device="cpu") + 0.5)
+    before = _host(sample)
+    sample[row] = 5
+    after = _host(sample)
+    after[row] = before[row]
+    return _is_close(after, before)

@@ -13,6 +13,7 @@ import torch
 from ... import _compat
 from ..._core import fields
 from ...errors import DefinitionError
+from ..companions import propagating_spec
 from ..containers import field_of
 from ..spec import ANCHOR
 from ..wrapper_base import (
@@ -186,7 +187,9 @@ def same_encoding(a: WrapperBase, b: WrapperBase) -> bool:
 
 
 def _known_equal(a: Tensor, b: Tensor) -> bool:
-    return is_same_memory(a, b) or (_compat.has_values(a) and fields.equal(a, b))
+    # `torch.equal` answers for the value alone.
+    comparable = _compat.has_values(a) and not (propagating_spec(a) or propagating_spec(b))
+    return is_same_memory(a, b) or (comparable and fields.equal(a, b))
 
 
 def is_same_memory(a: Tensor, b: Tensor) -> bool:

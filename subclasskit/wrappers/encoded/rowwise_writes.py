@@ -20,19 +20,22 @@ from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import leaf_tensors, map_tensors
 from ..._core.transaction import Step, Transaction
 from ...errors import DispatchError
+from ..companions import require_room_in_fields
 from ..spec import WrapperSpec
 from ..wrapper_base import (
     WrapperBase,
     is_empty,
+    is_propagating,
     is_wrapper,
     meta_of,
+    tensor_fields,
     view_base,
     with_fields,
 )
 from . import fallback, lossy_writes, mutation, structural_ops
 from .fallback_tracking import report_fallback, untracked
 from .locking import Claim
-from .rowwise_check import encodes_at, verify
+from .rowwise_check import encodes_at, require_rows_apart, verify
 from .rowwise_fields import (
     beside,
     encoded_shape,
@@ -48,7 +51,7 @@ from .rowwise_fields import (
 )
 from .rowwise_indexing import INDEX_WRITES, indexed_rows
 from .rowwise_views import narrowed, repeats, row_slice, shows_all
-from .views import fully_dense, strided_copy, strided_view, value_of
+from .views import dense_with_companions, fully_dense, strided_copy, strided_view, value_of
 
 Tensor = torch.Tensor
 # These may pass some rows of their target by.
@@ -124,6 +127,8 @@ def _prepare_fields(w: WrapperBase) -> None:
                 f"{cls}.{first} and {cls}.{name} are one tensor, so a write to some rows of one "
                 "would change the other.\nBuild the wrapper with a clone for one of them."
             )
+        if type(field) is not Tensor:
+            require_rows_apart(w, name, field)
     if spread := {name: t.contiguous() for name, t in held.items() if mutation.is_expanded(t)}:
         mutation.store(w, with_fields(w, spread))
 
@@ -137,7 +142,10 @@ def _alike(source: Any, rows: WrapperBase) -> WrapperBase | None:
     if not is_wrapper(source) or source._sk_spec is not rows._sk_spec:
         return None
     given = row_slice(source)
-    return given if given is not None and same_encoding(rows, given) else None
+    if given is None or not same_encoding(rows, given):
+        return None
+    require_room_in_fields(rows, given)
+    return given
 
 
 def _copied_rows(w: WrapperBase, source: Any) -> bool:
@@ -264,8 +272,12 @@ def _call_on(
 
 
 def _changed_rows(before: Tensor, after: Tensor) -> Tensor:
+    before, after = dense_with_companions(before), dense_with_companions(after)
+    if is_propagating(before) and is_propagating(after):
+        pairs = zip(tensor_fields(before).values(), tensor_fields(after).values(), strict=True)
+        return torch.stack([_changed_rows(*pair) for pair in pairs]).any(0)
     # As bytes, NaN equals itself and -0.0 does not equal 0.0.
-    a, b = (fully_dense(t).unsqueeze(-1).view(torch.uint8) for t in (before, after))
+    a, b = (t.unsqueeze(-1).view(torch.uint8) for t in (before, after))
     return (a != b).flatten(-2).any(-1)
 
 
@@ -304,6 +316,7 @@ def _encoded(w: WrapperBase, rows: WrapperBase, dense: Tensor) -> WrapperBase:
         require_leading_dims(new)
         new = map_rows(new, lambda t: t.reshape((*leading, *t.shape[rank:])))
     mutation.require_fit(rows, new)
+    require_room_in_fields(rows, new)
     for name, field in shared_fields(rows).items():
         _require_kept(rows, name, field, shared_fields(new)[name])
     held, values = row_fields(rows), row_fields(new)

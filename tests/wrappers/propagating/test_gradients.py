@@ -144,3 +144,18 @@ def test_a_flat_buffer_refuses_to_drop_the_companion_of_a_gradient(leaf):
     with pytest.raises(sk.SubclassError, match="would drop"):
         model(Twin(randn(2, 4), randn(2, 4))).sum().backward()
         torch.optim.SGD(model.parameters(), lr=0.1).step()
+
+
+def test_a_rule_finds_the_numbers_that_an_optimizer_takes_from_the_value():
+    @sk.tensor
+    class Careful(Twin):
+        pass
+
+    @Careful.implements(torch.ops.aten._local_scalar_dense)
+    def _(input):
+        raise FloatingPointError
+
+    layer = sk.wrap(torch.nn.Linear(2, 2), Careful.lift)
+    layer(torch.ones(2)).sum().backward()
+    with pytest.raises(FloatingPointError):
+        torch.optim.Adafactor(layer.parameters()).step()

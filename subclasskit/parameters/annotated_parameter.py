@@ -57,6 +57,10 @@ class AnnotatedParameter(nn.Parameter, AnnotatedTensor):
             return copying.detached(self)
         return torch.Tensor.detach(self)
 
+    def share_memory_(self) -> Any:
+        following.share_memory(self)
+        return super().share_memory_()
+
     def _sk_copy_annotations_to(self, other: torch.Tensor, convert: Callable[[Any], Any]) -> None:
         found = annotations_of(self).items()
         apply_annotations(other, {c: {k: convert(v) for k, v in f.items()} for c, f in found})
@@ -151,6 +155,12 @@ def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:
             return without_annotations(self)
         return copying.state_dict_entry(self)
 
+    def share_memory_(self: torch.Tensor) -> Any:
+        following.share_memory(self)
+        return host.share_memory_(self)
+
+    if parts.following:
+        body["share_memory_"] = share_memory_
     reprs = (cls.__repr__ for cls in parts.annotations)
     ours = AnnotatedParameter.__repr__
     custom = next((method for method in reprs if method is not ours), ours)

@@ -5,6 +5,7 @@ A move replaces the tensor in the field and never writes to it, so a rollback ne
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
@@ -13,7 +14,8 @@ from torch import nn
 
 from .. import _compat
 from .._core.fields import Field
-from ..errors import ArgumentError
+from .._core.pytree import leaf_tensors
+from ..errors import ArgumentError, DispatchError
 from .class_cache import describe, parts_of
 
 # The fields that `load_state_dict(assign=True)` has just set. They keep the checkpoint's dtype.
@@ -129,7 +131,24 @@ def _moved(value: torch.Tensor, dtype: torch.dtype, device: torch.device) -> tor
     if offloaded is not None:
         return offloaded.to(device, dtype)
     # No `reset_parameters` knows of the field, so uninitialized memory would stay in it.
-    return torch.zeros_like(value, dtype=dtype, device=device)
+    return _zeros_like(value, dtype, device)
+
+
+def _zeros_like(value: torch.Tensor, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """`torch.zeros_like` would not keep an encoding, nor companions that have no `lift`."""
+    blank = torch.empty_like(value, dtype=dtype, device=device)
+    for leaf in leaf_tensors(blank):
+        leaf.zero_()
+    # Fields of zeros need not stand for zeros. A class that cannot be written has no others.
+    with contextlib.suppress(DispatchError):
+        blank.zero_()
+    return blank
+
+
+def share_memory(t: torch.Tensor) -> None:
+    for name in parts_of(type(t)).following:
+        if (value := vars(t).get(name)) is not None:
+            value.share_memory_()
 
 
 class _Swap(NamedTuple):

@@ -17,6 +17,7 @@ import subclasskit as sk
 from tests.device import DEVICE, needs_accelerator
 from tests.models.lifecycle import future
 from tests.samples import Int8, Tagged
+from tests.wrappers.propagating.kinds import Bare
 
 from .fields import WRAPS, Layer, Loaded, NeedsLoader, Scratch, Trained, assert_fields
 
@@ -94,6 +95,31 @@ def test_meta_initialization_and_to_empty(wrap, flag):
     layer.load_state_dict(Layer(wrap).half().state_dict())
     assert_fields(layer, dtype=torch.float16)
     assert_fields(layer.to("meta"), device="meta", dtype=torch.float16)
+
+
+@sk.tensor
+class Shifted:
+    stored: torch.Tensor
+
+    def materialize(self):
+        return self.stored - 1
+
+    @classmethod
+    def encode(cls, dense):
+        return cls(dense + 1)
+
+
+@pytest.mark.parametrize("encode", [Int8.encode, Shifted.encode, Tagged, lambda t: Bare(t, -t)])
+def test_a_field_that_is_a_wrapper_leaves_the_meta_device_as_one(encode):
+    layer = sk.annotate(nn.Linear(2, 2), Trained, "weight", ema=(ema := encode(torch.ones(2, 2))))
+    found = layer.to("meta").to_empty(device=DEVICE).weight.ema
+    assert type(found) is type(ema)
+    assert_close(sk.materialize(found), ones(2, 2) * 0)
+
+
+def test_share_memory_reaches_the_fields(wrap):
+    weight = Layer(wrap, "cpu").share_memory().weight
+    assert weight.is_shared() and weight.ema.is_shared() and weight.main_grad.is_shared()
 
 
 def test_values_given_to_a_meta_parameter_wait_for_it():

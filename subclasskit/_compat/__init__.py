@@ -6,6 +6,7 @@ The names of the modules below are used as `_compat.name`. `callers`, `distribut
 
 # ruff: noqa: F403
 from .autograd import *
+from .backends import *
 from .bookkeeping import *
 from .data import *
 from .decompositions import *
@@ -13,6 +14,7 @@ from .dispatcher import *
 from .dynamo import *
 from .eval_frame import *
 from .forward_hooks import *
+from .function_modes import *
 from .identity import *
 from .module import *
 from .optim import *

@@ -277,6 +277,13 @@ def user_modes() -> list[Any]:
     return [mode for mode in every if not hasattr(mode, "_mode_key")]
 
 
+def set_user_modes(stack: Sequence[Any]) -> None:
+    for _ in user_modes():
+        pop_mode()
+    for mode in stack:
+        push_mode(mode)
+
+
 def allow_in_flex_attention(cls: type) -> None:
     """Lets tensors of exactly this class be operands, by running the unfused kernel on them."""
     from torch._higher_order_ops import flex_attention, flex_attention_backward

@@ -9,6 +9,8 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from .. import _compat
 from ..errors import DefinitionError, DispatchError
 from .op_schema import Args, Kwargs, OpSchema, overloads, schema_of
@@ -102,6 +104,11 @@ class RuleTable:
         entry = self.entries.get(id(key))
         return entry[1] if entry else ()
 
+    def rules_of(self, cls: type) -> list[tuple[Any, Rule]]:
+        """Every (operator, rule) pair that applies to this one class."""
+        every = ((key, rule) for key, rules in self.entries.values() for rule in rules)
+        return [(key, rule) for key, rule in every if _covers(rule.classes, (cls,))]
+
     def ranked(self, key: object, present: tuple[type, ...]) -> list[list[Rule]]:
         """The rules that apply to these operand classes, in groups from most to least specific."""
         groups = self._ranked.get((id(key), present))
@@ -132,6 +139,15 @@ def name_of(key: object) -> str:
     if isinstance(key, (_compat.OpOverload, _compat.OpOverloadPacket)):
         return str(key)
     return f"{getattr(key, '__module__', None) or 'Tensor'}.{getattr(key, '__name__', key)}"
+
+
+def is_overridable(target: Any) -> bool:
+    """Whether `target` is a Python function that hands its calls to `__torch_function__`."""
+    if not inspect.isfunction(target):
+        return False
+    code = getattr(inspect.unwrap(target), "__code__", None)
+    asks = code is not None and any("torch_function" in name for name in code.co_names)
+    return asks or target in torch.overrides.get_testing_overrides()
 
 
 class Signature:

@@ -9,9 +9,10 @@ from typing import Any
 
 from .. import _compat
 from ..errors import ArgumentError
+from .function_modes import FunctionMode
 from .mode import F, Mode, require_behaviour, require_plain_function, update_wrapper
 from .recomputation import open_records
-from .stack import Block, modes_in
+from .stack import Block, function_modes_in, modes_in, run_in_block
 
 
 class _Observers(Mode):
@@ -66,7 +67,8 @@ class _Fused(Mode):
         below = _compat.user_modes()
         # One block serves for all, unless a mode has its own `__enter__` or `__exit__` to run.
         if not self.customised:
-            block.open(below + merge_observers(self.modes), self.modes)
+            on_operators = [mode for mode in self.modes if not mode._sk_on_functions]
+            block.open(below + merge_observers(on_operators), self.modes)
             return
         block.open(below, ())
         with contextlib.ExitStack() as exits:
@@ -134,21 +136,17 @@ def _with_missing(stack: Sequence[Any], wanted: Sequence[Any]) -> list[Any]:
 def run_under(
     wanted: Sequence[Any], fn: Callable[..., Any], args: Any, kwargs: Any, carried_from: Any = ()
 ) -> Any:
-    """Calls `fn` after adding each `sk.Mode` of the stack `wanted` that is not active."""
-    block = Block(fn)
-    try:
-        try:
-            _compat.set_eval_frame(None)
-            block.open(_with_missing(_compat.user_modes(), wanted), modes_in(wanted), carried_from)
-            out = fn(*args, **kwargs)
-            block.leave(None)
-            return out
-        except BaseException as error:
-            block.leave(error)
-            raise
-    except BaseException:
-        block.close()
-        raise
+    """Calls `fn` after adding each `sk.Mode` of the stack `wanted` that is not active.
+
+    Function modes may follow that stack.
+    """
+
+    def open_block(block: Block) -> None:
+        on_operators = [mode for mode in wanted if not isinstance(mode, FunctionMode)]
+        stack = _with_missing(_compat.user_modes(), on_operators)
+        block.open(stack, modes_in(wanted), carried_from)
+
+    return run_in_block(open_block, fn, args, kwargs)
 
 
 def carry(fn: F) -> F:
@@ -157,7 +155,7 @@ def carry(fn: F) -> F:
     A mode that is already active where `fn` is called is not entered again.
     """
     require_plain_function(fn, "sk.carry")
-    wanted = _compat.user_modes()
+    wanted = _compat.user_modes() + function_modes_in(_compat.function_modes())
     if not modes_in(wanted):
         return fn
     carried_from = open_records()

@@ -11,7 +11,9 @@ from typing import Any, ClassVar, overload
 
 from .._core import fields
 from ..errors import ArgumentError, DefinitionError
+from .function_modes import FunctionMode
 from .mode import DISPATCH, OBSERVE, Mode, require_arguments
+from .probes import Probe
 
 Handler = Callable[..., Any]
 
@@ -58,9 +60,21 @@ class DecoratedMode(Mode):
         return f"{type(self).__name__}({options})"
 
 
-def _define(method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:
+class DecoratedFunctionMode(DecoratedMode, FunctionMode):
+    """A function mode made from a function."""
+
+
+class DecoratedProbe(DecoratedMode, Probe):
+    """A probe made from a function."""
+
+    def __init__(self, /, *args: Any, **options: Any) -> None:
+        Probe.__init__(self)
+        DecoratedMode.__init__(self, *args, **options)
+
+
+def _define(base: type, method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:
     if fn is None:
-        return lambda fn: _define(method, fn, ops, modules)
+        return lambda fn: _define(base, method, fn, ops, modules)
     if not (inspect.isfunction(fn) or inspect.ismethod(fn) or isinstance(fn, functools.partial)):
         raise DefinitionError(
             f"A mode is made from a function, but was given {fn!r}.\n"
@@ -78,7 +92,7 @@ def _define(method: str, fn: Handler | None, ops: Any, modules: bool) -> Any:
         "_sk_options": inspect.Signature(options),
         method: functools.partialmethod(DecoratedMode._sk_call),
     }
-    return type(name, (DecoratedMode,), namespace, ops=ops, modules=modules)
+    return type(name, (base,), namespace, ops=ops, modules=modules)
 
 
 @overload
@@ -90,7 +104,7 @@ def mode(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False
 
     `ops` limits it to some operators. `modules=True` lets it call `sk.current_module()`.
     """
-    return _define("dispatch", fn, ops, modules)
+    return _define(DecoratedMode, "dispatch", fn, ops, modules)
 
 
 @overload
@@ -104,4 +118,35 @@ def observer(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = F
 
     `ops` limits it to some operators. `modules=True` lets it call `sk.current_module()`.
     """
-    return _define("observe", fn, ops, modules)
+    return _define(DecoratedMode, "observe", fn, ops, modules)
+
+
+@overload
+def function_mode(
+    fn: Handler, /, *, ops: Any = None, modules: bool = False
+) -> type[DecoratedMode]: ...
+@overload
+def function_mode(
+    *, ops: Any = None, modules: bool = False
+) -> Callable[[Handler], type[DecoratedMode]]: ...
+def function_mode(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False) -> Any:
+    """Makes a mode from `fn(func, args, kwargs, *, options...)`, which gets torch's functions.
+
+    It runs above autograd, so what it calls is differentiated. `ops` limits it to some functions,
+    in all their spellings. `modules=True` lets it call `sk.current_module()`.
+    """
+    return _define(DecoratedFunctionMode, "dispatch", fn, ops, modules)
+
+
+@overload
+def probe(fn: Handler, /, *, ops: Any = None, modules: bool = False) -> type[DecoratedProbe]: ...
+@overload
+def probe(
+    *, ops: Any = None, modules: bool = False
+) -> Callable[[Handler], type[DecoratedProbe]]: ...
+def probe(fn: Handler | None = None, /, *, ops: Any = None, modules: bool = False) -> Any:
+    """Makes a mode from `fn(op, args, kwargs, out, *, options...)`, which returns a tensor or None.
+
+    The mode's `records` get `(op, module, value)` for each tensor. `fn` must not read a value.
+    """
+    return _define(DecoratedProbe, "_sk_measure", fn, ops, modules)

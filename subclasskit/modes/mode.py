@@ -13,14 +13,14 @@ import torch
 
 from .. import _compat
 from .._core.op_schema import OpSchema, overloads, schema_of
-from .._core.rules import RuleTable, arguments_for, name_of, operator_rules
+from .._core.rules import Rule, RuleTable, arguments_for, name_of, operator_rules
 from .._core.type_errors import HiddenTypeError, pending, raise_swallowed, record
 from ..errors import ArgumentError, DefinitionError
 from .decomposition import DIRECT_CALLS, HIDDEN, counts_its_own_writes, decomposition_of
 from .operator_set import OperatorSet
 from .recomputation import note_result
 from .results import checked_result
-from .stack import BLOCK_HOOKS, Block, StackEntry, innermost
+from .stack import BLOCK_HOOKS, Block, StackEntry, innermost, tracing
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -92,17 +92,35 @@ class Mode(StackEntry):
                 "A rule needs a mode of your own and at least one operator.\n"
                 "Write @MyMode.implements(torch.ops.aten.mm)."
             )
-        for target in ops:
-            _visible_overloads(cls.__name__, target)
+        add = cls._sk_rule_adder(ops)
 
         def register(fn: F) -> F:
-            found = [operator_rules(target, fn, (cls,), leading=1) or [] for target in ops]
-            _RULES.add(pair for pairs in found for pair in pairs)
+            add(fn)
             _CLASSES_WITH_RULES.add(cls)
             cls._sk_has_rules = cls._sk_selects = True
             return fn
 
         return register
+
+    @classmethod
+    def _sk_rule_adder(cls, ops: Sequence[Any]) -> Callable[[Callable[..., Any]], None]:
+        for target in ops:
+            _visible_overloads(cls.__name__, target)
+
+        def add(fn: Callable[..., Any]) -> None:
+            found = [operator_rules(target, fn, (cls,), leading=1) or [] for target in ops]
+            _RULES.add(pair for pairs in found for pair in pairs)
+
+        return add
+
+    def _sk_rules(self) -> list[tuple[Any, Rule]]:
+        return _RULES.rules_of(type(self))
+
+    @staticmethod
+    def _sk_limit(target: Any, name: str, ops: Sequence[Any]) -> None:
+        """Limits `target`, which is a mode or its class, to `ops`."""
+        target._sk_ops = OperatorSet(op for one in ops for op in _visible_overloads(name, one))
+        target._sk_selects = True
 
     def __call__(self, fn: F) -> F:
         """Decorates `fn` so that each call runs under this mode."""
@@ -179,7 +197,11 @@ class Mode(StackEntry):
             for observe in self._sk_observers or (self.observe,):
                 observe(op, args, kwargs, out)
             return out
-        except TypeError as error:
+        except Exception as error:
+            if tracing.graph is not None:
+                tracing.graph.refuse(self, op, error)
+            if not isinstance(error, TypeError):
+                raise
             source = f"{op} under {self!r}"
             # After `x == 1`, no other operator would run before Python answers False.
             if str(op) in ("aten.eq.Scalar", "aten.ne.Scalar"):
@@ -268,9 +290,7 @@ def require_behaviour(mode: Mode) -> None:
 def _configure(target: Any, name: str, ops: Any, modules: bool | None) -> None:
     if ops is not None:
         several = isinstance(ops, Iterable) and not callable(ops) and not isinstance(ops, str)
-        every = [op for one in (ops if several else [ops]) for op in _visible_overloads(name, one)]
-        target._sk_ops = OperatorSet(every)
-        target._sk_selects = True
+        target._sk_limit(target, name, list(ops) if several else [ops])
     if modules is not None:
         target._sk_modules = bool(modules)
 
@@ -280,14 +300,15 @@ def _visible_overloads(name: str, target: Any) -> Sequence[_compat.OpOverload]:
     if found is None:
         raise DefinitionError(
             f"{name} names {target!r}, which is not an operator.\n"
-            "Name one such as torch.ops.aten.mm, torch.mm or a custom operator."
+            "Name one such as torch.ops.aten.mm, torch.mm or a custom operator. For a function "
+            "such as F.softmax, use @sk.function_mode."
         )
     schemas = [schema for schema in map(schema_of, found) if len(found) == 1 or not schema.has_out]
     if schemas and all(s.decompose or s.qualified_name in HIDDEN for s in schemas):
         raise DefinitionError(
             f"{name} names {name_of(target)}, which torch replaces before any mode sees it.\n"
-            "Name the operators that it runs, such as aten.mm and aten.addmm for a linear layer; "
-            "an observer without ops= shows them."
+            "Use @sk.function_mode, or name the operators that it runs, such as aten.mm and "
+            "aten.addmm for a linear layer; an observer without ops= shows them."
         )
     return found
 

@@ -22,7 +22,7 @@ from .. import _compat
 from .._core.process_state import ProcessSetting
 from .._core.pytree import tensors_in
 from ..errors import SubclassError
-from .stack import BLOCK_HOOKS, Block, entered_modes, modes_in, open_blocks
+from .stack import BLOCK_HOOKS, Block, entered_modes, modes_in, open_blocks, tracing
 
 _MADE_BY = "subclasskit.module"
 
@@ -70,6 +70,19 @@ def _running(stack: list[_Call]) -> list[_Call]:
     return stack
 
 
+def name_modules(names: Any, module: nn.Module, caller: str | None) -> str:
+    """The name of `module`, which is put in the mapping `names` with those of its submodules."""
+    if module not in names:
+        root = "" if caller is None else f"{caller}."
+        # The module itself goes last, so that names that an interrupt cut short are made again.
+        for name, inner in reversed(
+            list(module.named_modules(prefix=root + type(module).__name__))
+        ):
+            if caller is None or inner not in names:
+                names[inner] = name
+    return names.get(module, "")
+
+
 class _Calls(threading.local):
     def __init__(self) -> None:
         self.stack: list[_Call] = []
@@ -102,16 +115,9 @@ class _Tracker(ProcessSetting):
         # The hooks run in every thread, and must not touch the modules of one that did not ask.
         if not stack and not any(mode._sk_modules for mode in entered_modes()):
             return None
-        if module not in self.names:
-            root = f"{stack[-1].name}." if stack else ""
-            named = module.named_modules(prefix=root + type(module).__name__)
-            # The module itself goes last, so that names that an interrupt cut short are made again.
-            for name, inner in reversed(list(named)):
-                if not stack or inner not in self.names:
-                    self.names[inner] = name
         call = _Call(
             module,
-            self.names.get(module, ""),
+            name_modules(self.names, module, stack[-1].name if stack else None),
             _compat.current_graph_task_id(),
             _compat.next_sequence_nr(),
             [t.grad_fn for t in tensors_in(args)],
@@ -146,7 +152,7 @@ class _Tracker(ProcessSetting):
                 stack[-1].earlier.append(node)
 
     def track_during(self, block: Block) -> None:
-        if not any(mode._sk_modules for mode in modes_in(block.stack)):
+        if not any(mode._sk_modules for mode in (*modes_in(block.stack), *block.functions)):
             return
         depth = len(_running(self.calls.stack))
 
@@ -169,6 +175,8 @@ def current_module() -> CurrentModule:
 
     The result has a `name`, such as "Net.layers.0", and a flag `backward`.
     """
+    if tracing.graph is not None and tracing.graph.tracks_modules:
+        return tracing.graph.module
     if not _TRACKER.stacks:
         raise SubclassError(
             "sk.current_module() was called while no active mode tracks modules.\n"

@@ -7,6 +7,7 @@ the node of an `autograd.Function`.
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,7 +18,16 @@ from .. import _compat
 from .._compat import callers
 from .._core.warn import warn_once
 from ..errors import DispatchError
-from .stack import BLOCK_HOOKS, Block, StackEntry, modes_in
+from .stack import (
+    BLOCK_HOOKS,
+    Block,
+    StackEntry,
+    function_modes_in,
+    modes_in,
+    open_blocks,
+    run_in_block,
+    tracing,
+)
 
 
 class _Record:
@@ -29,13 +39,15 @@ class _Record:
         self.needed: dict[int, StackEntry] = {}
         # For a higher-order operator, every mode that was active, whether or not it took part.
         self.active: list[StackEntry] = []
+        # The function modes that were entered around it, outermost first.
+        self.functions: list[Any] = []
         self.is_watched = False
 
     def enters(self, mode: StackEntry) -> bool:
         return any(mode is own for block in self.blocks for own in block.modes)
 
-    def require_needed(self) -> None:
-        active = modes_in(_compat.user_modes())
+    def require_needed(self, functions: Iterable[Any] = ()) -> None:
+        active = [*modes_in(_compat.user_modes()), *functions]
         for mode in self.needed.values():
             if not any(map(mode._sk_equals, active)):
                 raise DispatchError(
@@ -47,20 +59,26 @@ class _Record:
     def watch(self, region: Any) -> None:
         """Has `require_needed` called when backward runs `region` again."""
         self.is_watched = True
+        self.functions = [mode for mode in _entered_functions() if not self.enters(mode)]
         if not isinstance(region, BackwardCFunction):
-            recompute = region.recompute_fn
-
-            def checked(*args: Any) -> Any:
-                self.require_needed()
-                return recompute(*args)
-
-            region.recompute_fn = checked
+            region.recompute_fn = functools.partial(self._recompute, region.recompute_fn)
+        elif callers.always_recomputes(region) and hasattr(region, "run_function"):
+            region.run_function = functools.partial(self._recompute, region.run_function)
         elif callers.always_recomputes(region):
             region.register_prehook(lambda gradients: self.require_needed())
         # A wrapper runs an operator again only for its derivative, which no mode changes.
         elif not callers.function_of(region).__module__.startswith("subclasskit."):
             region.register_prehook(self._before_backward)
             region.register_hook(self._after_backward)
+
+    def _recompute(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        self.require_needed(_entered_functions())
+        # `backward` is a function, so torch has taken the function modes off for the time of it.
+        active = function_modes_in(_compat.function_modes())
+        needed = [mode for mode in self.functions if id(mode) in self.needed]
+        if not (missing := [mode for mode in needed if not any(map(mode._sk_equals, active))]):
+            return fn(*args, **kwargs)
+        return run_in_block(lambda b: b.open(_compat.user_modes(), missing, ()), fn, args, kwargs)
 
     def _before_backward(self, gradients: Any) -> None:
         self.first_node = _compat.next_sequence_nr()
@@ -70,6 +88,14 @@ class _Record:
         built = not torch.is_grad_enabled() and _compat.next_sequence_nr() > self.first_node
         if built and any(map(callable, vars(_compat.current_autograd_node()).values())):
             self.require_needed()
+
+
+def _entered_functions() -> list[Any]:
+    # A block that `sk.carry` has opened enters only what was missing.
+    entered: list[Any] = []
+    for block in open_blocks():
+        entered += [m for m in block.functions if not (block.is_carried and m in entered)]
+    return entered
 
 
 def _record_of(region: Any) -> _Record:
@@ -101,6 +127,9 @@ def note_higher_order_operator(mode: StackEntry) -> None:
 
 def note_result(mode: StackEntry) -> None:
     """Records that the `dispatch` or a rule of `mode` has decided the result of an operator."""
+    # A compiled graph has the mode in it whenever it runs.
+    if tracing.graph is not None:
+        return
     for region in _regions_in_forward():
         if not (record := _record_of(region)).enters(mode):
             record.needed[id(mode)] = mode

@@ -53,8 +53,11 @@ def _is_copy(out: Any, base: Any) -> bool:
 
 
 def _has_memory(t: Any) -> bool:
-    plain = isinstance(t, torch.Tensor) and not _compat.overrides_dispatch(t)
-    return plain and t.layout == torch.strided
+    return isinstance(t, torch.Tensor) and _is_plain(t) and t.layout == torch.strided
+
+
+def _is_plain(t: torch.Tensor) -> bool:
+    return not _compat.overrides_dispatch(t) or _compat.is_functional_tensor(t)
 
 
 def _copy_into(mode: object, schema: OpSchema, target: Any, result: Any) -> Any:
@@ -62,7 +65,7 @@ def _copy_into(mode: object, schema: OpSchema, target: Any, result: Any) -> Any:
     if result is target or not isinstance(result, torch.Tensor):
         return result
     # Another library's subclass may itself answer a write with a new object.
-    if _compat.overrides_dispatch(target) and not isinstance(target, WrapperTensor):
+    if not (_is_plain(target) or isinstance(target, WrapperTensor)):
         return result
     if result.shape != target.shape:
         if not schema.has_out or target.numel():

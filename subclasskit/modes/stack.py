@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from torch.overrides import TorchFunctionMode
+
 from .. import _compat
 from .._core.type_errors import raise_original
 from ..errors import SubclassError
@@ -18,8 +20,19 @@ BLOCK_HOOKS: list[Callable[[Block], None]] = []
 _BLOCKS = "subclasskit.blocks"
 
 
+class _Tracing(threading.local):
+    # The `TracedGraph` that `sk.compile_backend` is tracing in this thread.
+    graph: Any = None
+
+
+tracing = _Tracing()
+
+
 class StackEntry(_compat.TorchDispatchMode):
     """An entry of torch's mode stack that belongs to this package."""
+
+    # True for a function mode, which is on neither stack, but has a `FunctionEntry` stand for it.
+    _sk_on_functions = False
 
     def _sk_modes(self) -> Sequence[Any]:
         """The modes that this entry runs. Fused observers share one entry."""
@@ -28,6 +41,20 @@ class StackEntry(_compat.TorchDispatchMode):
     def _sk_equals(self, other: Any) -> bool:
         """Whether `other` is known to give the same results as this mode."""
         return other is self
+
+
+class FunctionEntry(TorchFunctionMode):
+    """An entry of torch's stack of function modes that belongs to this package."""
+
+    mode: Any
+
+
+def function_modes_in(stack: Iterable[Any]) -> list[Any]:
+    return [entry.mode for entry in stack if isinstance(entry, FunctionEntry)]
+
+
+def without_function_entries(stack: Iterable[Any]) -> list[Any]:
+    return [entry for entry in stack if not isinstance(entry, FunctionEntry)]
 
 
 def modes_in(stack: Iterable[Any]) -> list[Any]:
@@ -42,7 +69,7 @@ def open_blocks() -> tuple[Block, ...]:
 
 def entered_modes() -> list[Any]:
     """The modes of the open blocks, even those that torch has popped to run their handlers."""
-    return modes_in(entry for block in open_blocks() for entry in block.stack)
+    return [mode for block in open_blocks() for mode in (*modes_in(block.stack), *block.functions)]
 
 
 class Block:
@@ -70,14 +97,36 @@ class Block:
         self.cleanups: list[Callable[[], None]] = []
 
     def open(
-        self, stack: list[Any], modes: Sequence[Any], carried_from: Sequence[object] = ()
+        self, stack: list[Any], modes: Sequence[Any], carried_from: Sequence[object] | None = None
     ) -> None:
         """`carried_from` are the records of the checkpoints in which `sk.carry` took the modes."""
-        self.stack, self.modes, self.carried_from = stack, modes, carried_from
+        self.stack, self.modes, self.carried_from = stack, modes, carried_from or ()
+        self.is_carried = carried_from is not None
+        self.functions = [mode for mode in modes if mode._sk_on_functions]
         self.outer, self.outer_stack = open_blocks(), _compat.user_modes()
         for hook in BLOCK_HOOKS:
             hook(self)
         _set_state(stack, (*self.outer, self))
+        if self.functions:
+            self._add_function_entries()
+
+    def _add_function_entries(self) -> None:
+        stack, added = _compat.function_modes(), []
+
+        def remove() -> None:
+            # `set_default_device` may have changed the stack in the meantime, for good.
+            _compat.set_function_modes([e for e in _compat.function_modes() if e not in added])
+
+        self.cleanups.append(remove)
+        position = len(stack)
+        for mode in reversed(self.functions):
+            active = [i for i in range(position) if function_modes_in(stack[i : i + 1]) == [mode]]
+            if self.is_carried and active:
+                position = active[-1]
+            else:
+                added.append(mode._sk_entry())
+                stack.insert(position, added[-1])
+        _compat.set_function_modes(stack)
 
     @_compat.never_compiled(callees=False)
     def close(self) -> None:
@@ -103,6 +152,26 @@ class Block:
             self.close()
 
 
+@_compat.never_compiled(callees=False)
+def run_in_block(
+    open_block: Callable[[Block], None], fn: Callable[..., Any], args: Any, kwargs: Any
+) -> Any:
+    block = Block(fn)
+    try:
+        try:
+            _compat.set_eval_frame(None)
+            open_block(block)
+            out = fn(*args, **kwargs)
+            block.leave(None)
+            return out
+        except BaseException as error:
+            block.leave(error)
+            raise
+    except BaseException:
+        block.close()
+        raise
+
+
 def innermost(owner: object, error: BaseException | None) -> Block:
     """The block that `owner` is about to leave: the last one, unless `error` is an interrupt."""
     blocks, stack = open_blocks(), _compat.user_modes()
@@ -125,8 +194,5 @@ def innermost(owner: object, error: BaseException | None) -> Block:
 
 
 def _set_state(stack: Sequence[Any], blocks: tuple[Block, ...]) -> None:
-    for _ in _compat.user_modes():
-        _compat.pop_mode()
-    for mode in stack:
-        _compat.push_mode(mode)
+    _compat.set_user_modes(stack)
     _compat.stash_obj_in_tls(_BLOCKS, blocks)

@@ -122,6 +122,11 @@ class ModeTensor(Wrapper, OperatorRunner):
 
     def __post_init__(self) -> None:
         require_mode(self.under, "sk.ModeTensor")
+        if any(mode._sk_on_functions for mode in unfused(self.under)):
+            raise ArgumentError(
+                f"sk.ModeTensor was given {self.under!r}, but a wrapper gets operators and not "
+                "functions.\nEnter the function mode in a block, or give a wrapper class a rule."
+            )
 
     def merge(self, other: ModeTensor) -> dict[str, Any]:
         raise DispatchError(

@@ -33,3 +33,19 @@ def seen_in(fn):
     with log(sink=(seen := [])):
         fn()
     return seen
+
+
+@sk.function_mode(ops=[torch.nn.functional.linear])
+def doubled_linear(func, args, kwargs, *, by=2):
+    return func(*args, **kwargs) * by
+
+
+@sk.mode(ops=[aten.mm, aten.addmm])
+def low_precision(op, args, kwargs, *, dtype=torch.bfloat16):
+    out = op(*args, **kwargs)
+    return out.to(dtype).to(out.dtype)
+
+
+@sk.probe(modules=True)
+def peak(op, args, kwargs, out):
+    return out.abs().max() if isinstance(out, torch.Tensor) and out.is_floating_point() else None

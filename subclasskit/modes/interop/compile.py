@@ -5,11 +5,34 @@ Left to itself, dynamo marks a function that it meets under a mode as eager for 
 
 from __future__ import annotations
 
+import functools
 from typing import Any
+
+import torch
 
 from ... import _compat
 from ..._core.process_state import ProcessSetting
-from ..stack import BLOCK_HOOKS, Block, modes_in
+from ..._core.warn import warn_once
+from ..backend import BACKENDS
+from ..stack import BLOCK_HOOKS, Block, entered_modes, function_modes_in, modes_in
+
+
+def _needs_eager(stack: list[Any], functions: list[Any]) -> bool:
+    # dynamo traces a function mode, but runs none of the hooks that track modules.
+    return bool(modes_in(stack)) or any(mode._sk_modules for mode in functions)
+
+
+def _warn_of_missing_modes() -> None:
+    entered = entered_modes()
+    for backend in list(BACKENDS):
+        for mode in backend.modes:
+            if not any(mode is m if mode._sk_observes else mode._sk_equals(m) for m in entered):
+                warn_once(
+                    ("eager without", repr(mode)),
+                    f"A compiled function runs eagerly in a mode's block. If its backend is "
+                    f"{backend!r}, it now runs without {mode!r}.\nEnter that mode too, or give all "
+                    "the modes to sk.compile_backend.",
+                )
 
 
 class _EagerUnderModes:
@@ -25,12 +48,19 @@ class _EagerUnderModes:
 
     @property
     def stance(self) -> str:
-        if modes_in(_compat.user_modes()):
+        if _needs_eager(_compat.user_modes(), function_modes_in(_compat.function_modes())):
             if not _compat.capturing_higher_order_operator():
                 return "force_eager"
             # Otherwise each call is captured anew. The mode undoes this when it runs.
             _compat.guard_against_modes(False)
         return self.usual.stance
+
+    @property
+    def skip_guard_eval_unsafe(self) -> bool:
+        # Unlike `stance`, this is read for a compiled function and not for a disabled one.
+        if BACKENDS and self.stance == "force_eager":
+            _warn_of_missing_modes()
+        return self.usual.skip_guard_eval_unsafe
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.usual, name)
@@ -48,9 +78,13 @@ class _Stance(ProcessSetting):
             _compat.set_compiler_stance(current.usual)
 
     def stay_eager_during(self, block: Block) -> None:
+        if not _needs_eager(block.stack, block.functions):
+            return
+
         def leave() -> None:
             # The guard is per thread, and a backward thread never closes the blocks it inherits.
-            _compat.guard_against_modes(any(b.thread == block.thread for b in block.outer))
+            outer = (b for b in block.outer if b.thread == block.thread)
+            _compat.guard_against_modes(any(_needs_eager(b.stack, b.functions) for b in outer))
             self.release(block)
 
         block.cleanups.append(leave)
@@ -59,4 +93,28 @@ class _Stance(ProcessSetting):
         _compat.guard_against_modes(True)
 
 
-BLOCK_HOOKS.append(_Stance().stay_eager_during)
+class _NoFastPath(ProcessSetting):
+    """torch's transformer layers fuse into one operator in evaluation, except under a mode.
+
+    Under dynamo they do not notice the mode, which would then miss every call in them.
+    """
+
+    was_enabled = False
+
+    def start(self) -> None:
+        if torch.backends.mha.get_fastpath_enabled():
+            self.was_enabled = True
+            torch.backends.mha.set_fastpath_enabled(False)
+
+    def stop(self) -> None:
+        if self.was_enabled:
+            torch.backends.mha.set_fastpath_enabled(True)
+            self.was_enabled = False
+
+    def hold_during(self, block: Block) -> None:
+        if block.functions:
+            block.cleanups.append(functools.partial(self.release, block))
+            self.acquire(block, block.thread)
+
+
+BLOCK_HOOKS.extend([_Stance().stay_eager_during, _NoFastPath().hold_during])

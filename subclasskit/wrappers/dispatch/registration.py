@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ..._core.rules import Rule, drop_default, name_of, operator_rules
+from ..._core.rules import Rule, drop_default, is_overridable, name_of, operator_rules
 from ...errors import DefinitionError
 from ..spec import RULES, SPECS, enable_torch_function
 from ..wrapper_base import WrapperBase
@@ -78,11 +78,7 @@ def _refuse_handler(fn: Callable[..., Any], owner: str) -> None:
 
 def _require_overridable(target: Any, owner: str) -> None:
     """A rule for a function that never asks its arguments would silently never fire."""
-    code = getattr(inspect.unwrap(target), "__code__", None) if callable(target) else None
-    asks = code is not None and any("torch_function" in name for name in code.co_names)
-    if not inspect.isfunction(target) or not (
-        asks or target in torch.overrides.get_testing_overrides()
-    ):
+    if not is_overridable(target):
         raise DefinitionError(
             f"{owner} cannot have a rule for {target!r}, which tensors cannot override.\n"
             "Write @Cls.implements(op) with an ATen or custom operator, or a function of torch."

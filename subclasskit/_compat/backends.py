@@ -1,0 +1,121 @@
+"""What a `torch.compile` backend needs of AOTAutograd, inductor and dynamo's state."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .tracing import _tracer
+
+# Takes a graph of backward and a function that compiles it, and gives its boxed callable.
+AroundBackward = Callable[[fx.GraphModule, Callable[[], Any]], Any]
+
+
+def lookup_backend(compiler: Any) -> Any:
+    """The backend of this name, or None if there is none."""
+    import torch._dynamo
+
+    try:
+        return torch._dynamo.lookup_backend(compiler)
+    except torch._dynamo.exc.InvalidBackend:
+        return None
+
+
+def compile_with_inductor(
+    graph: fx.GraphModule, inputs: Sequence[Any], around: AroundBackward, settings: dict[str, Any]
+) -> Any:
+    from torch._inductor import compile_fx
+
+    def inner(graph: fx.GraphModule, inputs: Any, **options: Any) -> Any:
+        build = functools.partial(compile_fx.compile_fx_inner, graph, inputs, **options)
+        return around(graph, build) if options.get("is_backward") else build()
+
+    # This cache is keyed by dynamo's graph. Inductor's own is keyed by the traced operators.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        return compile_fx.compile_fx(graph, inputs, inner_compile=inner, config_patches=settings)
+
+
+def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
+    """The configuration for these arguments of `torch.compile`."""
+    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+
+
+def compile_with_aot_autograd(
+    graph: fx.GraphModule, inputs: Sequence[Any], around: AroundBackward, compiler: Any
+) -> Any:
+    """Gives `compiler` the forward and the backward as graphs of operators."""
+    from torch._dynamo.backends.common import aot_autograd
+    from torch._functorch._aot_autograd.utils import make_boxed_func
+    from torch._functorch.partitioners import min_cut_rematerialization_partition
+
+    def build(graph: fx.GraphModule, inputs: Any) -> Any:
+        compiled = compiler(graph, inputs)
+        return compiled if getattr(compiled, "_boxed_call", False) else make_boxed_func(compiled)
+
+    return aot_autograd(
+        fw_compiler=build,
+        bw_compiler=lambda graph, inputs: around(graph, lambda: build(graph, inputs)),
+        partition_fn=min_cut_rematerialization_partition,
+        keep_inference_input_mutations=True,
+    )(graph, inputs)
+
+
+def boxed(fn: Any) -> Any:
+    """Marks a function as taking its arguments in one list."""
+    fn._boxed_call = True
+    return fn
+
+
+def keep_last_node_in_backward() -> None:
+    """Otherwise the partitioner moves to the forward whatever does not depend on a gradient."""
+    next(reversed(_tracer().graph.nodes)).meta["partitioner_tag"] = "must_be_in_backward"
+
+
+def is_functional_tensor(t: Any) -> bool:
+    """Whether this is what AOTAutograd traces in the place of a plain tensor."""
+    return isinstance(t, torch._subclasses.functional_tensor.FunctionalTensor)
+
+
+def reads_a_value(error: BaseException) -> bool:
+    """Whether tracing failed because a fake tensor has no values."""
+    fake = torch._subclasses.fake_tensor
+    guard = torch.fx.experimental.symbolic_shapes.GuardOnDataDependentSymNode
+    return isinstance(
+        error, (fake.DataDependentOutputException, fake.DynamicOutputShapeException, guard)
+    )
+
+
+def writes_to_a_constant(error: AssertionError) -> bool:
+    return "expected to have an entirely functional graph" in str(error)
+
+
+def is_last_recompilation() -> bool:
+    """Whether dynamo may run the function that it is compiling eagerly when a guard next fails."""
+    compile_id: Any = torch._guards.CompileContext.current_compile_id()
+    limit = torch._dynamo.config.recompile_limit
+    return getattr(compile_id, "frame_compile_id", None) == limit - 1
+
+
+def restarts_tracing(error: BaseException) -> bool:
+    return isinstance(error, torch._dynamo.exc.RestartAnalysis)
+
+
+def graph_break_reason(graph: fx.GraphModule) -> str | None:
+    """Why dynamo ended this graph early, unless the user asked for that."""
+    reason: Any = getattr(graph, "compile_subgraph_reason", None)
+    if reason is None or not reason.graph_break:
+        return None
+    text = reason.reason.strip().partition("\n")[0]
+    return None if "graph_break()" in text else text
+
+
+def modules_called_at(node: fx.Node) -> list[nn.Module]:
+    """The modules whose calls dynamo had traced into when it made `node`, outermost first."""
+    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    known: Any = translator.output.side_effects.id_to_variable
+    keys = [key.partition("@")[0] for key in node.meta.get("nn_module_stack") or ()]
+    return [known[int(key)].value for key in keys if key.isdigit() and int(key) in known]

@@ -1,0 +1,236 @@
+"""A backend for `torch.compile` that compiles modes into the graphs."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import inspect
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import fx, nn
+
+from .. import _compat
+from .._compat import callers
+from .._core.op_schema import schema_of
+from .._core.pytree import tree_leaves_with_path
+from .._core.warn import warn_once
+from ..errors import ArgumentError, DispatchError, SubclassError
+from .compose import merge_observers, require_mode, unfused
+from .mode import Mode
+from .module_tracker import name_modules
+from .probes import Probe
+from .stack import tracing
+from .traced_graph import TracedGraph, take_records
+
+BACKENDS: weakref.WeakSet[Backend] = weakref.WeakSet()
+
+
+class Backend:
+    """dynamo keeps a graph for each backend object, so two never share one."""
+
+    def __init__(self, modes: Sequence[Mode], compiler: Any) -> None:
+        self.modes, self.compiler = modes, compiler
+        # The module of each `forward`, which dynamo drops at a graph break if it is not used again.
+        self.owners: weakref.WeakValueDictionary[Any, nn.Module] = weakref.WeakValueDictionary()
+        BACKENDS.add(self)
+
+    def __repr__(self) -> str:
+        return f"compile_backend({', '.join(map(repr, self.modes))})"
+
+    def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        if self.modes and (reason := _compat.graph_break_reason(graph)):
+            warn_once(
+                ("graph break", repr(self)),
+                f"{self!r} has met a graph break ({reason}). Operators that dynamo leaves out of "
+                "its graphs run without the modes.\nRemove the break, or call the function in a "
+                "`with` block of the modes.",
+            )
+        if self.modes and _compat.is_last_recompilation():
+            warn_once(
+                ("recompile limit", repr(self)),
+                f"A function that is being compiled with {self!r} has reached dynamo's limit of "
+                "recompilations. A call that needs one more will run without the modes.\nPass "
+                "fullgraph=True to make that an error, or call torch.compiler.reset().",
+            )
+        try:
+            return self._compile(graph, inputs, options)
+        except SubclassError as error:
+            # From here, dynamo would give it another type, or fall back to eager without the modes.
+            return functools.partial(_raise, error)
+
+    def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any], options: Any) -> Any:
+        on_functions = [mode for mode in self.modes if mode._sk_on_functions]
+        on_operators = [mode for mode in self.modes if not mode._sk_on_functions]
+        traced = TracedGraph(merge_observers(on_operators), on_functions)
+        traced.rewrite(graph, self._module_names(graph))
+        states = [(mode, _state_of(mode)) for mode in self.modes]
+        try:
+            with _tracing(traced):
+                compiled = self._build(graph, inputs, traced.around_backward, options)
+        except AssertionError as error:
+            if not _compat.writes_to_a_constant(error):
+                raise
+            raise DispatchError(
+                f"A mode of {self!r} keeps state in a tensor, which a graph cannot write to.\n"
+                "Collect values with @sk.probe, or use the mode in a `with` block."
+            ) from error
+        _require_same(states, "keeps state, which would be updated once, while it is traced")
+        places = traced.forward
+
+        def run(*args: Any) -> Any:
+            _require_same(states, "has changed since it was compiled")
+            return take_records(places, compiled(*args))
+
+        return run
+
+    def _build(self, graph: fx.GraphModule, inputs: Any, around: Any, options: Any) -> Any:
+        if self.compiler == "inductor":
+            settings = _compat.inductor_settings(options.get("mode"), options.get("options"))
+            if not all(isinstance(mode, Probe) for mode in self.modes):
+                # Otherwise it removes a cast to a narrower type and back.
+                settings["emulate_precision_casts"] = True
+            return _compat.compile_with_inductor(graph, inputs, around, settings)
+        if self.compiler in ("eager", "aot_eager"):
+            return _compat.compile_with_aot_autograd(graph, inputs, around, lambda g, _: g.forward)
+        compiler = functools.partial(_compat.lookup_backend(self.compiler), **options)
+        return _compat.compile_with_aot_autograd(graph, inputs, around, compiler)
+
+    def _module_names(self, graph: fx.GraphModule) -> dict[fx.Node, str]:
+        """Each call in the graph and its subgraphs, with the name that eager gives its module."""
+        graphs = [module.graph for module in graph.modules() if isinstance(module, fx.GraphModule)]
+        calls = [n for g in graphs for n in g.nodes if n.op in ("call_function", "call_method")]
+        found = dict.fromkeys(calls, "")
+        if not any(mode._sk_modules for mode in self.modes):
+            return found
+        code, owner = callers.compiled_forward()
+        if owner is not None:
+            self.owners[code] = owner
+        root = [self.owners[code]] if code in self.owners else []
+        names: dict[nn.Module, str] = {}
+        for node in calls:
+            name = None
+            for module in root + _compat.modules_called_at(node):
+                name = name_modules(names, module, name)
+            found[node] = name or ""
+        return found
+
+
+def _raise(error: SubclassError, *args: Any) -> None:
+    raise error
+
+
+@contextlib.contextmanager
+def _tracing(graph: TracedGraph) -> Iterator[None]:
+    before, tracing.graph = tracing.graph, graph
+    try:
+        with _compat.real_tensors_as_constants():
+            yield
+    finally:
+        tracing.graph = before
+
+
+def _state_of(mode: Mode) -> list[tuple[Any, ...]]:
+    """What a graph depends on: the mode's attributes and options, and its functions' variables."""
+    own = {name: value for name, value in vars(mode).items() if not name.startswith("_sk_")}
+    if isinstance(mode, Probe):
+        del own["records"]
+    handlers = [getattr(mode, "_sk_function", type(mode).dispatch)]
+    handlers += [rule.fn for _, rule in mode._sk_rules()] if mode._sk_has_rules else ()
+    roots = [own, *(_variables_of(fn)() for fn in handlers)]
+    return [(path, leaf, _contents(leaf)) for path, leaf in tree_leaves_with_path(roots)]
+
+
+@functools.lru_cache(maxsize=256)
+def _variables_of(fn: Any) -> Callable[[], Any]:
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    if not inspect.isfunction(fn := getattr(fn, "__func__", fn)):
+        return tuple
+    names = list(inspect.getclosurevars(fn).globals)
+    return lambda: (
+        {name: fn.__globals__.get(name) for name in names},
+        [cell.cell_contents for cell in fn.__closure__ or ()],
+    )
+
+
+def _contents(leaf: Any) -> Any:
+    """What changes when an object that is not a container of others is written to."""
+    if isinstance(leaf, torch.Tensor):
+        return None if leaf.is_inference() else _compat.version_of(leaf)
+    if isinstance(leaf, set):
+        return len(leaf)
+    if callable(leaf) or inspect.ismodule(leaf):
+        return None
+    return [_plain(value) for value in getattr(leaf, "__dict__", {}).values()]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, int | float | str):
+        return repr(value)
+    return len(value) if isinstance(value, list | dict | set) else id(value)
+
+
+def _require_same(states: Sequence[tuple[Mode, Any]], otherwise: str) -> None:
+    for mode, before in states:
+        now = _state_of(mode)
+        if len(now) != len(before) or not all(
+            a[0] == b[0] and (a[1] is b[1] or _plain(a[1]) == _plain(b[1])) and a[2] == b[2]
+            for a, b in zip(now, before, strict=True)
+        ):
+            raise DispatchError(
+                f"{mode!r} {otherwise}.\nCollect values with @sk.probe, make a new backend for "
+                "new options, or use the mode in a `with` block."
+            )
+
+
+def _require_traceable(mode: Mode) -> None:
+    if mode._sk_observes and not isinstance(mode, Probe):
+        reason = "only observes, so it keeps state, which would be updated once, while it is traced"
+        way_out = "Return a tensor from an @sk.probe"
+    elif type(mode).__enter__ is not Mode.__enter__ or type(mode).__exit__ is not Mode.__exit__:
+        reason, way_out = "has its own __enter__ or __exit__, which would never run", "Remove those"
+    elif mode._sk_keeps_values:
+        reason, way_out = (
+            "changes the classes of results, which dynamo has fixed",
+            "Wrap the inputs",
+        )
+    elif written := [op for op in _named_operators(mode) if _writes(op)]:
+        reason = f"names the in-place operator {written[0]}, which the compiler may rewrite"
+        way_out = "Name operators that return new tensors"
+    else:
+        return
+    raise ArgumentError(
+        f"sk.compile_backend cannot trace {mode!r}: it {reason}.\n"
+        f"{way_out}, or use the mode in a `with` block."
+    )
+
+
+def _named_operators(mode: Mode) -> list[Any]:
+    named = [*getattr(mode._sk_ops, "overloads", ()), *(op for op, _ in mode._sk_rules())]
+    return [] if mode._sk_on_functions else named
+
+
+def _writes(op: Any) -> bool:
+    # A packet stands for its `out=` overloads too.
+    return bool(schema_of(op).written) and not schema_of(op).has_out
+
+
+def compile_backend(*modes: Mode, compiler: str | Callable[..., Any] = "inductor") -> Backend:
+    """A `backend` for `torch.compile` that applies `modes` while it traces forward and backward.
+
+    They are stacked as by `sk.fuse`. `compiler` is the backend that gets the resulting graphs.
+    """
+    for mode in modes:
+        require_mode(mode, "sk.compile_backend")
+    every = [one for mode in modes for one in unfused(mode)]
+    for mode in every:
+        _require_traceable(mode)
+    if not callable(_compat.lookup_backend(compiler)):
+        raise ArgumentError(
+            f"sk.compile_backend was given compiler={compiler!r}, which is not a backend.\n"
+            "Pass one of torch.compiler.list_backends(None), or a function."
+        )
+    return Backend(every, compiler)

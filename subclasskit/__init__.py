@@ -2,6 +2,7 @@
 
 from . import _aliases
 from ._core.fields import field
+from .codegen import autokernel
 from .errors import ArgumentError, DefinitionError, DispatchError, SubclassError, SubclassWarning
 from .flat import FlattenParamsWrapper, IndirectParameter
 from .linalg import BlockDiagonal, FlexiLinear, block_diag_addmm, flexible_gemm
@@ -67,6 +68,7 @@ __all__ = [
     "Wrapper",
     "annotate",
     "annotations_of",
+    "autokernel",
     "block_diag_addmm",
     "carry",
     "check",

@@ -1,7 +1,7 @@
 """Every private torch name that the package uses, and every difference between torch versions.
 
-The names of the modules below are used as `_compat.name`. `callers`, `distributed`, `opinfo` and
-`transformers` are imported by their own names, so that their users are easy to find.
+The names of the modules below are used as `_compat.name`. `callers`, `distributed`, `inductor`,
+`opinfo` and `transformers` are imported by their own names, so that their users are easy to find.
 """
 
 # ruff: noqa: F403

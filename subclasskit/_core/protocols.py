@@ -7,7 +7,7 @@ because they share a namespace with the user's fields.
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Protocol
 
 import torch
 
@@ -23,6 +23,11 @@ class WrapperTensor:
 
     def _sk_unwrap_transparent(self) -> torch.Tensor:
         """The tensor under all the transparent layers, which is `self` if that is encoded."""
+        raise NotImplementedError
+
+    @classmethod
+    def _sk_use_products(cls, products: Products, min_numel: int) -> None:
+        """Has `products` asked for each matrix of this class that has so many elements."""
         raise NotImplementedError
 
 
@@ -64,3 +69,31 @@ class ManagedTensor:
 
 
 OWN_METHODS = ("detach", "__copy__", "__deepcopy__", "__reduce_ex__")
+
+
+class Decoder(Protocol):
+    """An encoded wrapper less its plain tensors. Equal decoders compute the same from those."""
+
+    @property
+    def cls(self) -> type: ...
+
+    def __call__(self, *leaves: torch.Tensor) -> torch.Tensor: ...
+
+
+class Products(Protocol):
+    """What multiplies by the matrices of an encoded class, where no rule does."""
+
+    def __call__(
+        self,
+        x: torch.Tensor,
+        decoder: Decoder,
+        leaves: Sequence[torch.Tensor],
+        dim: int,
+        width: int,
+        required: bool,
+    ) -> torch.Tensor | None:
+        """The product that sums over the last dimension of `x` and over `dim` of the matrix.
+
+        `width` is the matrix's other size. None leaves the product to the dense fallback, and
+        `required` says that `sk.strict` forbids that.
+        """

@@ -9,6 +9,7 @@ import subclasskit as sk
 from .groups import rows_of
 
 
+@sk.autokernel(min_numel=2**16)
 @sk.tensor(name="subclasskit.formats.Int8", rowwise=True)
 class Int8(sk.Wrapper):
     """Stands for `codes * scale`. Each row's largest magnitude has the code 127."""

@@ -19,6 +19,7 @@ LEVELS = (
 MIDPOINTS = tuple((a + b) / 2 for a, b in pairwise(LEVELS))
 
 
+@sk.autokernel(min_numel=2**16)
 @sk.tensor(name="subclasskit.formats.NF4", rowwise=True)
 class NF4(sk.Wrapper):
     """Stands for `LEVELS[code] * scale`, where the scale is a group's largest magnitude."""

@@ -32,6 +32,10 @@ def _tracked_by(*trackers: Counter[Any] | None) -> Iterator[None]:
         _compat.stash_obj_in_tls(_KEY, before)
 
 
+def is_strict() -> bool:
+    return None in _trackers()
+
+
 def untracked() -> contextlib.AbstractContextManager[None]:
     return _tracked_by()
 

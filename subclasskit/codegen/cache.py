@@ -1,0 +1,112 @@
+"""The kernels of this process, and the check that one fits a call."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import torch
+
+from .._compat import inductor
+from .._core.protocols import Decoder
+from .._core.warn import warn_once
+from . import building
+from .kernel import Kernel
+from .tracing import NoKernel, trace
+from .widening import as_bytes
+
+Tensor = torch.Tensor
+# More means that a shape or a static field keeps changing, and building would never end.
+MOST_KERNELS = 64
+
+
+class _Entry(NamedTuple):
+    kernel: Kernel | None
+    constants: Sequence[Tensor] = ()
+    layouts: Hashable = ()
+    # The variables in which the constants were found: a namespace, a name and its value then.
+    variables: Sequence[tuple[Any, str, Tensor]] = ()
+
+    def is_current(self) -> bool:
+        same = all(names.get(name) is t for names, name, t in self.variables)
+        return same and _layouts(self.constants) == self.layouts
+
+
+_ENTRIES: dict[Hashable, _Entry] = {}
+_KERNELS: dict[str, Kernel] = {}
+_COUNTS: Counter[type] = Counter()
+
+
+def _layouts(tensors: Sequence[Tensor]) -> Hashable:
+    return tuple([(t.shape, t.stride(), t.dtype, t.device) for t in tensors])
+
+
+def product(
+    x: Tensor, decoder: Decoder, leaves: Sequence[Tensor], dim: int, required: bool
+) -> Tensor | None:
+    """The product by a kernel. None if there is none, or unless `required`, if it is slower."""
+    key: Any = decoder, dim, _layouts(leaves)
+    entry = _ENTRIES.get(key)
+    if entry is None or (entry.constants and not entry.is_current()):
+        entry = _prepare(key, decoder, leaves, dim, x.device)
+    if (kernel := entry.kernel) is None:
+        return None
+    inputs = as_bytes([*leaves, *entry.constants])
+    if not x.is_cpu and any(t.data_ptr() % 16 for t in inputs):
+        return None
+    if 0 < x.numel() <= kernel.record.few_rows * x.shape[-1]:
+        return kernel.by_row(x, inputs)
+    return kernel.at_once(x, inputs) if required or kernel.record.decodes_faster else None
+
+
+def _prepare(
+    key: Hashable, decoder: Decoder, leaves: Sequence[Tensor], dim: int, device: torch.device
+) -> _Entry:
+    if device.type != "cpu":
+        torch.get_device_module(device).synchronize(device)
+    # A new thread has none of this one's modes, autocast, inference mode or dispatch state.
+    with inductor.compile_lock(), ThreadPoolExecutor(1) as thread:
+        try:
+            _ENTRIES[key] = thread.submit(_new_entry, decoder, leaves, dim, device).result()
+        except Exception as error:
+            # The user's code, inductor and the C++ compiler may each fail in any way.
+            _ENTRIES[key] = _Entry(None)
+            cause = str(error).strip().partition("\n")[0]
+            if not isinstance(error, NoKernel):
+                cause = f"{type(error).__name__}: {cause}"
+            building.log.debug("No kernel for %s.", decoder.cls.__name__, exc_info=error)
+            warn_once(
+                ("no kernel", decoder.cls),
+                f"{decoder.cls.__name__} is decoded for each product, as no kernel could be built "
+                f"({cause}).\nKernels need a C++ compiler, and a materialize of torch operators "
+                "that reads no values. Otherwise write a rule for F.linear.",
+            )
+    return _ENTRIES[key]
+
+
+@torch.no_grad()
+def _new_entry(
+    decoder: Decoder, leaves: Sequence[Tensor], dim: int, device: torch.device
+) -> _Entry:
+    graph, constants = trace(decoder, leaves)
+    inputs = [t.detach() for t in (*leaves, *constants)]
+    key = building.key_of(graph, inputs, dim)
+    if key not in _KERNELS:
+        _COUNTS[decoder.cls] += 1
+        if _COUNTS[decoder.cls] > MOST_KERNELS:
+            raise NoKernel(f"it has had {MOST_KERNELS} different shapes or static fields")
+        found = building.from_disk(key, dim, device)
+        _KERNELS[key] = found or building.build(decoder.cls.__name__, key, graph, inputs, dim)
+    return _Entry(_KERNELS[key], constants, _layouts(constants), _variables(decoder, constants))
+
+
+def _variables(decoder: Decoder, constants: Sequence[Tensor]) -> list[tuple[Any, str, Tensor]]:
+    """The attributes of the class, and of its modules, that hold one of these tensors."""
+    bases = decoder.cls.__mro__
+    modules = {sys.modules.get(base.__module__) for base in bases} - {None}
+    wanted = set(map(id, constants))
+    spaces = [vars(owner) for owner in (*bases, *modules)] if wanted else []
+    return [(s, name, t) for s in spaces for name, t in list(s.items()) if id(t) in wanted]

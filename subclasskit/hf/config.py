@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from typing import Any
 
@@ -13,10 +14,12 @@ from transformers.quantizers import register_quantization_config
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from .._core import registry
+from .._core.pytree import tensors_in
 from ..errors import ArgumentError
 from ..models.select import Where, as_selection, matching, select
 from ..serialization import files
 from ..wrappers import is_wrapper
+from .bands import encode_in_bands
 
 METHOD = "subclasskit"
 # transformers only logs a quantization method that it does not know, and its error for the
@@ -100,8 +103,12 @@ def _output_heads(model: PreTrainedModel) -> list[nn.Module]:
 
 
 def encoded(config: EncodeConfig, dense: torch.Tensor, name: str) -> torch.Tensor:
+    encode = functools.partial(config.cls.encode, **config.options)
+    spec = config.cls._sk_spec
+    # A tensor among the options may have an entry for each row.
+    by_rows = spec.rowwise and not spec.shared_names and not tensors_in(config.options)
     try:
-        value = config.cls.encode(dense, **config.options)
+        value = encode_in_bands(encode, dense) if by_rows else encode(dense)
     except Exception as error:
         error.add_note(f"EncodeConfig was encoding {name}. `where` can leave it out.")
         raise

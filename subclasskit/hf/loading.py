@@ -30,17 +30,22 @@ from .state import PREFIX, Stored
 
 
 class Shards(Mapping[str, torch.Tensor]):
-    """The tensors under `prefix`. They are read, since mapped pages stay in the process."""
+    """The tensors under `prefix`.
+
+    Each has a mapping of its own, so its pages leave the process with it. Reading it into memory
+    that is soon freed would leave holes in the heap.
+    """
 
     def __init__(self, paths: list[str], prefix: str = "") -> None:
         self._prefix, self._files = prefix, {}
         for path in (path for path in paths if str(path).endswith(".safetensors")):
-            file = safe_open(path, framework="pt", backend="pread")
-            keys = (key for key in file.offset_keys() if key.startswith(prefix))
-            self._files.update({key.removeprefix(prefix): file for key in keys})
+            with safe_open(path, framework="pt") as file:
+                keys = (key for key in file.offset_keys() if key.startswith(prefix))
+                self._files.update({key.removeprefix(prefix): path for key in keys})
 
     def __getitem__(self, key: str) -> torch.Tensor:
-        return self._files[key].get_tensor(self._prefix + key)
+        with safe_open(self._files[key], framework="pt") as file:
+            return file.get_tensor(self._prefix + key)
 
     def __contains__(self, key: object) -> bool:
         return key in self._files

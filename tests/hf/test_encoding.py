@@ -12,9 +12,9 @@ from transformers.pytorch_utils import Conv1D
 
 import subclasskit as sk
 from subclasskit.formats import MXFP8, NF4, Int4, Int8
-from subclasskit.hf import EncodeConfig
+from subclasskit.hf import EncodeConfig, bands
 
-from .models import ARCHITECTURES, IDS, LoRA, built, llama, logits, mixtral, reloaded, t5
+from .models import ARCHITECTURES, IDS, LoRA, built, is_matrix, llama, logits, mixtral, reloaded, t5
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +100,54 @@ def test_one_dense_weight_is_alive_at_a_time(dense):
 
     load(dense, Half)
     assert alive == [0] * 7
+
+
+@pytest.fixture
+def small_bands(monkeypatch):
+    monkeypatch.setattr(bands, "_CPU_BAND", 5 * 32)
+
+
+@pytest.mark.parametrize("cls", [Int8, Int4, NF4, MXFP8])
+def test_bands_of_rows_give_the_fields_of_the_whole(cls, small_bands, monkeypatch, tmp_path):
+    plain, sizes, encode = built(mixtral).bfloat16(), [], cls.encode
+    plain.save_pretrained(tmp_path)
+    monkeypatch.setattr(cls, "encode", lambda rows: sizes.append(rows.shape) or encode(rows))
+    model = load(tmp_path, cls, is_matrix)
+    assert {(5, 32), (1, 128, 32)} <= set(sizes) and not {(64, 32), (4, 128, 32)} & set(sizes)
+    for name in encoded_names(model):
+        got, want = model.get_parameter(name), encode(plain.get_parameter(name).detach())
+        assert (type(got), got.dtype, got.stride()) == (cls, want.dtype, want.stride())
+        fields = (sk.tensors_in(sk.fields_of(each)) for each in (got, want))
+        torch.testing.assert_close(*fields, rtol=0, atol=0)
+
+
+@sk.tensor(rowwise=True)
+class Scaled:
+    codes: torch.Tensor
+    scale: torch.Tensor
+    is_negative: bool = False
+
+    def materialize(self):
+        return self.codes * self.scale
+
+    @classmethod
+    def encode(cls, dense, scale=None, together=False):
+        if scale is None:
+            peak = dense.abs().amax(-1, keepdim=True)
+            scale = (peak.max().expand_as(peak).clone() if together else peak) / 7
+        return cls((dense / scale).round(), scale, bool(dense[..., -1].sum() < 0))
+
+
+@pytest.mark.parametrize("options", [{}, {"scale": torch.linspace(0.01, 0.02, 64)[:, None]}])
+def test_what_bands_would_change_is_encoded_whole(options, small_bands, dense):
+    got = load(dense, Scaled, "lm_head.weight", **options).lm_head.weight
+    want = Scaled.encode(built().lm_head.weight.detach(), **options)
+    torch.testing.assert_close(sk.fields_of(got), sk.fields_of(want), rtol=0, atol=0)
+
+
+def test_a_false_declaration_is_not_relied_on(small_bands, dense):
+    with pytest.raises(sk.DefinitionError, match="depends on its position or on the other rows"):
+        load(dense, Scaled, "*down_proj.weight", together=True)
 
 
 @pytest.mark.parametrize("auto", [tf.AutoModelForCausalLM, tf.LlamaForCausalLM])

@@ -5,7 +5,7 @@ from ._core.fields import field
 from .codegen import autokernel
 from .errors import ArgumentError, DefinitionError, DispatchError, SubclassError, SubclassWarning
 from .flat import FlattenParamsWrapper, IndirectParameter
-from .linalg import BlockDiagonal, FlexiLinear, block_diag_addmm, flexible_gemm
+from .linalg import BlockDiagonal, FlexiLinear, block_diag_addmm, block_diagonal_hook, flexible_gemm
 from .models.annotate import annotate
 from .models.expose import expose
 from .models.preserve import preserve, unpreserve
@@ -43,7 +43,17 @@ from .training import (
     recover_state_dict,
     stop_gradient,
 )
-from .wrappers import Wrapper, fallbacks, fields_of, implements, layers, materialize, strict, tensor
+from .wrappers import (
+    Wrapper,
+    WrapperStager,
+    fallbacks,
+    fields_of,
+    implements,
+    layers,
+    materialize,
+    strict,
+    tensor,
+)
 
 __version__ = "0.2.0"
 
@@ -66,10 +76,12 @@ __all__ = [
     "SubclassError",
     "SubclassWarning",
     "Wrapper",
+    "WrapperStager",
     "annotate",
     "annotations_of",
     "autokernel",
     "block_diag_addmm",
+    "block_diagonal_hook",
     "carry",
     "check",
     "check_suite",

@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+# What the first FSDP reads to tell whether a tensor is its flat parameter, and the name of that.
+FLAT_PARAMETER_FLAG, FLAT_PARAMETER_KEY = "_is_flat_param", "_flat_param"
+
 
 def is_fsdp1_parameter(param: torch.Tensor) -> bool:
     return getattr(param, "_fsdp_flattened", False)
+
+
+def is_fsdp1_flat_parameter(param: torch.Tensor) -> bool:
+    return FLAT_PARAMETER_FLAG in vars(param)
 
 
 def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
@@ -45,6 +52,50 @@ def ddp_is_reducing(ddp: Any) -> bool:
 
 def fsdp_compute_dtype(owner: Any) -> torch.dtype | None:
     return owner.mp_policy.param_dtype
+
+
+def fsdp_module(owner: Any) -> nn.Module:
+    return owner._module_info.module
+
+
+def fsdp_unsharded(owner: Any) -> nn.Parameter | None:
+    return getattr(owner, "_unsharded_param", None)
+
+
+def fsdp_replicate_group(owner: Any) -> Any:
+    return getattr(owner.mesh_info, "replicate_process_group", None)
+
+
+class Reduction(NamedTuple):
+    shard_group: Any
+    replicate_group: Any
+    dtype: torch.dtype | None
+    divisor: float
+
+
+def fsdp_reduction(owner: Any) -> Reduction | None:
+    """How FSDP2 reduces this gradient. None if not yet, or if the user has a hand in it."""
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp._fully_shard._fsdp_collectives import DefaultReduceScatter
+
+    if not hasattr(owner, "_sk_group"):
+        states = [vars(state) for ref in list(_module_state_mapping.values()) if (state := ref())]
+        lists = (s.get("_fsdp_param_groups", [s.get("_fsdp_param_group")]) for s in states)
+        groups = (group for of_state in lists for group in of_state if group is not None)
+        owner._sk_group = next(group for group in groups if owner in group.fsdp_params)
+    group = owner._sk_group
+    is_default = type(group._reduce_scatter_comm) is DefaultReduceScatter
+    if not group.reduce_grads or group._all_reduce_hook is not None or not is_default:
+        return None
+    shards = getattr(owner.mesh_info, "shard_process_group", None)
+    divisor = group.gradient_divide_factor or owner.mesh_info.mesh.size()
+    return Reduction(shards, fsdp_replicate_group(owner), owner.reduce_dtype, divisor)
+
+
+def reduce_scatter(output: torch.Tensor, input: torch.Tensor, group: Any) -> None:
+    """torch 2.13 has renamed it."""
+    dist = torch.distributed
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(output, input, group=group)
 
 
 def wait_for_collective(result: Any, written: Sequence[torch.Tensor]) -> None:

@@ -41,6 +41,19 @@ class OperatorRunner:
         raise NotImplementedError
 
 
+class BlockTensor:
+    """An encoded matrix that is sharded by whole blocks, and whose fields add up as it does."""
+
+    __slots__ = ()
+
+    def _sk_block_shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    def _sk_narrow(self, dim: int, start: int, length: int) -> torch.Tensor:
+        """A `BlockTensor` over views of these fields. The range cuts no block."""
+        raise NotImplementedError
+
+
 class AnnotatedTensor:
     """A tensor with at least one annotation."""
 

@@ -106,7 +106,8 @@ class FlattenParamsWrapper(_compat.ModuleAlias):
         if not torch.compiler.is_compiling() and distributed.undo_start_of_sharding(self):
             raise SubclassError(
                 "fully_shard replaces each parameter by a DTensor, which cannot live in the "
-                "buffers of a FlattenParamsWrapper.\nShard the module that unflatten() returns."
+                "buffers of a FlattenParamsWrapper.\nShard the module that unflatten() returns. "
+                "It need not be built again."
             )
         if memo is not None and not torch.compiler.is_compiling():
             self._sk_is_child = True

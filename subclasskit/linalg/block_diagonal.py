@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _compat
+from .._core.protocols import BlockTensor
 from ..errors import ArgumentError
 from ..wrappers import Wrapper, tensor
 from .kernels import diagonal_blocks
 
 
 @tensor(name="subclasskit.BlockDiagonal")
-class BlockDiagonal(Wrapper):
+class BlockDiagonal(Wrapper, BlockTensor):
     """`torch.block_diag(*blocks)`, for `blocks` of shape (b, m, n).
 
     Its gradient is block-diagonal too, so training leaves the rest at zero. `off_block` is the
@@ -65,6 +69,74 @@ class BlockDiagonal(Wrapper):
     def encode_grad(self, grad: Tensor) -> BlockDiagonal:
         return self.from_dense(grad, len(self.blocks))
 
+    def _sk_block_shape(self) -> tuple[int, int]:
+        return self.blocks.shape[1], self.blocks.shape[2]
+
+    def _sk_narrow(self, dim: int, start: int, length: int) -> Tensor:
+        return _narrow(self, (0, 0, 0, 0), dim, start, length)
+
+
+@tensor(name="subclasskit.BlockDiagonalShard")
+class BlockDiagonalShard(Wrapper, BlockTensor):
+    """A rectangle of a `BlockDiagonal` that cuts no block, as one rank holds it."""
+
+    # The blocks that lie in it, of which there may be none.
+    core: Tensor
+    # The columns to their left and right, and the rows above and below, as `F.pad` takes them.
+    margins: tuple[int, int, int, int]
+
+    @property
+    def blocks(self) -> Tensor:
+        return self.core.blocks  # type: ignore[attr-defined]
+
+    @property
+    def off_block(self) -> Tensor:
+        return self.core.off_block  # type: ignore[attr-defined]
+
+    def materialize(self) -> Tensor:
+        inside = to_matrix(self.blocks, self.off_block.new_zeros(()))
+        return torch.where(self._in_blocks(), F.pad(inside, self.margins), self.off_block.detach())
+
+    def reencode(self, dense: Tensor) -> BlockDiagonalShard:
+        """As `BlockDiagonal.reencode`."""
+        inside = self._in_blocks(dense.device)
+        corner = dense.flatten().gather(0, inside.flatten().byte().argmin(0, keepdim=True))[0]
+        same = (dense == corner) | (dense.isnan() & corner.isnan())
+        uniform = (same | inside).all() & ~inside.all()
+        return self._like(dense, torch.where(uniform, corner, torch.zeros_like(corner)))
+
+    def encode_grad(self, grad: Tensor) -> BlockDiagonalShard:
+        return self._like(grad, grad.new_zeros(()))
+
+    def _in_blocks(self, device: torch.device | None = None) -> Tensor:
+        ones = self.blocks.new_ones(self.blocks.shape, dtype=torch.bool, device=device)
+        return F.pad(to_matrix(ones, ones.new_zeros(())), self.margins)
+
+    def _like(self, dense: Tensor, off_block: Tensor) -> BlockDiagonalShard:
+        (b, m, n), (left, _, top, _) = self.blocks.shape, self.margins
+        blocks = diagonal_blocks(dense[top : top + b * m, left : left + b * n], b, m, n)
+        blocks = blocks.clone(memory_format=torch.contiguous_format)
+        return BlockDiagonalShard(BlockDiagonal(blocks, off_block), self.margins)
+
+    _sk_block_shape = BlockDiagonal._sk_block_shape
+
+    def _sk_narrow(self, dim: int, start: int, length: int) -> Tensor:
+        return _narrow(self, self.margins, dim, start, length)
+
+
+def _narrow(
+    w: BlockDiagonal | BlockDiagonalShard, margins: Sequence[int], dim: int, start: int, length: int
+) -> BlockDiagonalShard:
+    (count, *steps), sizes = w.blocks.shape, list(w.shape)
+    corner, sizes[dim] = [margins[2], margins[0]], length
+    corner[dim] -= start
+    first = min(max(-corner[dim] // steps[dim], 0), count)
+    kept = min(max((length - corner[dim]) // steps[dim], first), count) - first
+    top, left = (at + first * step if kept else 0 for at, step in zip(corner, steps, strict=True))
+    right, bottom = sizes[1] - left - kept * steps[1], sizes[0] - top - kept * steps[0]
+    core = BlockDiagonal(w.blocks.narrow(0, first, kept), w.off_block)
+    return BlockDiagonalShard(core, (left, right, top, bottom))
+
 
 def to_matrix(blocks: Tensor, off_block: Tensor) -> Tensor:
     b, m, n = blocks.shape
@@ -72,7 +144,7 @@ def to_matrix(blocks: Tensor, off_block: Tensor) -> Tensor:
     return grid.contiguous().view(b * m, b * n)
 
 
-def is_zero_off_block(w: BlockDiagonal, *, may_wait: bool = False) -> bool:
+def is_zero_off_block(w: BlockDiagonal | BlockDiagonalShard, *, may_wait: bool = False) -> bool:
     """False also where that cannot be known: while compiling, or without a wait for the device."""
     return (may_wait or w.is_cpu) and _compat.has_values(w.off_block) and not w.off_block.item()
 

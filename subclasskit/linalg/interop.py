@@ -1,7 +1,7 @@
-"""The block-diagonal operators under DTensor and `FlopCounterMode`.
+"""The block-diagonal operators under DTensor and `FlopCounterMode`, and the matrix under DDP.
 
-Both are too slow to import for everybody, so the operators register with them on the first call
-that involves a tensor subclass or a mode.
+The first two are too slow to import for everybody, so the operators register with them on the first
+call that involves a tensor subclass or a mode.
 """
 
 from __future__ import annotations
@@ -17,7 +17,41 @@ import torch
 from .. import _compat
 from .._compat import distributed
 from .._core.process_state import ForkSafeLock
+from .._core.protocols import WrapperTensor
+from .block_diagonal import BlockDiagonal
+from .kernels import diagonal_blocks
 from .ops import addmm, library, outer
+
+
+def block_diagonal_hook(process_group: Any, bucket: Any) -> Any:
+    """A communication hook for DDP that sends only the blocks of a `BlockDiagonal`'s gradient.
+
+    Register it with `ddp.register_comm_hook(None, sk.block_diagonal_hook)`, or with the process
+    group in place of None. It averages all other gradients as DDP does.
+    """
+    parts = []
+    for param, grad in zip(bucket.parameters(), bucket.gradients(), strict=True):
+        core = param._sk_unwrap_transparent() if isinstance(param, WrapperTensor) else param
+        if isinstance(core, BlockDiagonal):
+            # The bucket holds a gradient with the strides of its parameter.
+            grad = diagonal_blocks(grad.as_strided(core.shape, core.stride()), *core.blocks.shape)
+        parts.append(grad)
+    world = torch.distributed.get_world_size(process_group)
+    sent = torch.cat([part.reshape(-1) for part in parts]).div_(world)
+    work = torch.distributed.all_reduce(sent, group=process_group, async_op=True)
+    buffer = bucket.buffer()
+
+    def unpack(done: Any) -> torch.Tensor:
+        sizes = [part.numel() for part in parts]
+        for part, mean in zip(parts, done.value()[0].split(sizes), strict=True):
+            part.copy_(mean.view(part.shape))
+        return buffer
+
+    return work.get_future().then(unpack)
+
+
+# DDP compares any annotations with its own classes, and these are strings.
+block_diagonal_hook.__annotations__ = {}
 
 
 def _keeps_blocks_whole(blocks: int, X: Any) -> bool:

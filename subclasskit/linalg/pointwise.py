@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.pytree import map_tensors, tensors_in
 from ..errors import DispatchError
-from .block_diagonal import BlockDiagonal, is_zero_off_block
+from .block_diagonal import BlockDiagonal, BlockDiagonalShard, is_zero_off_block
 
 aten = torch.ops.aten
 
@@ -75,11 +76,30 @@ def _rule_for(op: Any) -> Callable[..., Any]:
     return rule
 
 
+def _on_cores(op: Any) -> Callable[..., Any]:
+    """The rule for shards that lie alike, which is that of the matrices of their blocks."""
+
+    def rule(*args: Any, **kwargs: Any) -> Any:
+        shards: list[Any] = [t for t in tensors_in(args, kwargs) if t.dim()]
+        if not all(isinstance(w, BlockDiagonalShard) for w in shards):
+            return NotImplemented
+        if len({(w.margins, w.blocks.shape) for w in shards}) > 1:
+            return NotImplemented
+        args, kwargs = map_tensors(lambda t: t.core if t.dim() else t, (args, kwargs))  # type: ignore[attr-defined]
+        out = op(*args, **kwargs)
+        if isinstance(out, BlockDiagonal):
+            return BlockDiagonalShard(out, shards[0].margins)
+        return None if out is None else NotImplemented
+
+    return rule
+
+
 def _register(names: str, suffix: str = "") -> None:
     for name in names.split():
         packet, overload = name.split(".")
         op = getattr(getattr(aten, packet + suffix), overload)
         BlockDiagonal.implements(op)(_rule_for(op))
+        BlockDiagonalShard.implements(op)(_on_cores(op))
 
 
 _register(_ARITHMETIC + _OTHERS)
@@ -109,8 +129,10 @@ def _fused_rule_for(op: Any) -> Callable[..., Any]:
 
 for _packet in (aten._fused_sgd_, aten._fused_adam_, aten._fused_adamw_):
     BlockDiagonal.implements(_packet)(_fused_rule_for(_packet))
+    BlockDiagonalShard.implements(_packet)(_on_cores(_packet))
 
 
+@BlockDiagonalShard.implements(aten.sum.default)
 @BlockDiagonal.implements(aten.sum.default)
 def _sum(w: BlockDiagonal, *, dtype: Any) -> Tensor:
     total, outside = w.blocks.sum(dtype=dtype), w.numel() - w.blocks.numel()
@@ -119,11 +141,15 @@ def _sum(w: BlockDiagonal, *, dtype: Any) -> Tensor:
     return total + (w.off_block.to(wide) * outside).to(total.dtype) if outside else total
 
 
+@BlockDiagonalShard.implements(aten.linalg_vector_norm.default)
 @BlockDiagonal.implements(aten.linalg_vector_norm.default)
 def _norm(w: BlockDiagonal, ord: float, dim: Any, keepdim: bool, *, dtype: Any) -> Any:
     if dim is not None or ord == 0:
         return NotImplemented
-    norm = torch.linalg.vector_norm(w.blocks, ord, dtype=dtype)
+    # A shard may have no block.
+    norm = torch.linalg.vector_norm(
+        w.blocks if w.blocks.numel() else w.off_block * 0, ord, dtype=dtype
+    )
     outside = w.numel() - w.blocks.numel()
     if outside:
         # The norm of a vector is the norm of the norms of its parts.

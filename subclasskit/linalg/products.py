@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .block_diagonal import BlockDiagonal, is_zero_off_block, to_matrix
+from .block_diagonal import BlockDiagonal, BlockDiagonalShard, is_zero_off_block, to_matrix
 from .functional import block_diag_addmm
 
 aten = torch.ops.aten
@@ -87,6 +87,25 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
     if isinstance(input, BlockDiagonal) or not isinstance(weight, BlockDiagonal):
         return NotImplemented
     return _times_blocks(bias, input, weight.blocks.mT, weight)
+
+
+@BlockDiagonalShard.implements(F.linear, differentiable=True)
+def _linear_on_shard(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    if not isinstance(weight, BlockDiagonalShard) or input.shape[-1:] != weight.shape[1:]:
+        return NotImplemented
+    left, _, top, bottom = weight.margins
+    inside = input.narrow(-1, left, weight.core.shape[1])
+    out = F.linear(inside, weight.core)
+    if is_zero_off_block(weight):
+        out = F.pad(out, (top, bottom))
+    else:
+        off_block = weight.off_block.detach()
+        own, every = (
+            (off_block * torch.where(off_block != 0, x.sum(-1, keepdim=True), 0)).to(out.dtype)
+            for x in (inside, input)
+        )
+        out = F.pad(out - own, (top, bottom)) + every
+    return out if bias is None else out + bias.to(out.dtype)
 
 
 @BlockDiagonal.implements(aten.t.default)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from .. import _compat
+from ..errors import DispatchError
 
 
 class Holder(nn.Module):
@@ -20,6 +21,8 @@ class Holder(nn.Module):
     _sk_tensors: Collection[str] = ()
     # Those of them whose dtype no cast changes.
     _sk_keep_dtype: Collection[str] = ()
+    # That of the weight, once tensor parallelism has made DTensors of its tensors.
+    _sk_placement: Any = None
 
     def _sk_tie_to(self, first: Holder) -> None:
         self._sk_tied = first._sk_tied = first._sk_tied or [first]
@@ -27,7 +30,22 @@ class Holder(nn.Module):
 
     def _sk_value(self, key: str) -> Any:
         held = getattr(self, key)
-        return held() if isinstance(held, Holder) else held
+        if isinstance(held, Holder):
+            return held()
+        return held if self._sk_placement is None else self._sk_local(key, held)
+
+    def _sk_local(self, key: str, held: Any) -> torch.Tensor:
+        from torch.distributed.tensor import Partial
+
+        if held.device_mesh.ndim != 1:
+            raise DispatchError(
+                f"An exposed weight was read while fully_shard holds only a part of its `{key}`.\n"
+                "Read it in forward or after unshard(), or read the fields themselves."
+            )
+        if not (held.placements[0].is_replicate() and self._sk_placement.is_shard()):
+            return held.to_local()
+        # Each rank's shard gives a part of the gradient, and backward adds those up here.
+        return held.redistribute(placements=held.placements).to_local(grad_placements=[Partial()])
 
     @contextlib.contextmanager
     def _sk_keeping_ties(self) -> Iterator[None]:

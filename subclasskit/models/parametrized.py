@@ -15,6 +15,7 @@ from .._core.transaction import Transaction
 from ..errors import ArgumentError
 from ..parameters import following
 from ..parameters.class_cache import parts_of
+from . import parallel
 from .fields import Fields, building
 from .preserve import PreservedParameters, preserve
 
@@ -39,6 +40,7 @@ def register(slot: Slot, fields: Fields, undo: Transaction) -> None:
 
     # The class is one that torch has generated for this module alone.
     own: Any = type(module)
+    own.named_modules = parallel.named_modules
     if isinstance(module, nn.RNNBase):
         _skip_cached_weights_in_copies(own)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag):

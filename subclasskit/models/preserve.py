@@ -12,9 +12,10 @@ import torch
 from torch import nn
 
 from .. import _compat
-from .._compat import callers
+from .._compat import callers, distributed
 from .._core import registry
 from .._core.warn import warn_once
+from ..errors import ArgumentError
 from ..parameters import annotations_of, apply_annotations, following
 from ..parameters.annotations import DETACHED, HOST_KEYS, STRIPPED, UNSET, Annotations, set_class
 from ..parameters.class_cache import class_for, parts_of
@@ -114,10 +115,16 @@ class PreservedParameters(dict[str, Any]):
             # Annotating would make it a parameter, and TorchOpt cuts the history of those.
             self._remember(name)
             return
+        if name == distributed.FLAT_PARAMETER_KEY and distributed.is_fsdp1_flat_parameter(new):
+            raise ArgumentError(
+                "FullyShardedDataParallel has replaced the parameters of a preserved model by one "
+                "that has no annotations.\nThe model must be built again. Then pass "
+                "use_orig_params=True, or use fully_shard."
+            )
         old = self.get(name)
         assigned = () if old is None else vars(old).pop(following.ASSIGNED, ())
         if new is not old and STRIPPED not in vars(new):
-            held, own = self._annotations_for(name), _own_values(new)
+            held, own = self._annotations_for(name), _winning_values(old, new)
             # accelerate remakes a parameter in this way to offload it, and keeps its values.
             remade = UNSET in vars(new) and DETACHED not in vars(new)
             apply_annotations(new, _with_own_values(own, held))
@@ -126,6 +133,8 @@ class PreservedParameters(dict[str, Any]):
                     _warn_of_zeros(new, handed, name)
                 before = None if old is None else following.placement_of(old)
                 following.follow(new, before, handed, assigned=assigned, offloading=remade)
+            if held and old is not None:
+                _note_fsdp_swap(old, new)
         vars(new).pop(UNSET, None)
         vars(new).pop(DETACHED, None)
         self.waiting.pop(name, None)
@@ -151,6 +160,38 @@ def _own_values(new: torch.Tensor) -> dict[str, Any]:
     for name in vars(new).get(UNSET, ()):
         own.pop(name, None)
     return own
+
+
+# FSDP2 puts a sharded parameter and its gathered twin in the module by turns. This is on the twin:
+# each value that it was handed, with its version.
+_HANDED = "_sk_handed"
+
+
+def _version(value: Any) -> int:
+    return _compat.version_of(value) if isinstance(value, torch.Tensor) else 0
+
+
+def _winning_values(old: Any, new: torch.Tensor) -> dict[str, Any]:
+    """The twin has no values of its own, and hands back only those that have changed."""
+    if _HANDED in vars(new):
+        return {}
+    own = _own_values(new)
+    for name, (value, version) in getattr(old, "__dict__", {}).get(_HANDED, {}).items():
+        if vars(old).get(name) is not value or _version(value) != version:
+            own.pop(name, None)
+    return own
+
+
+def _note_fsdp_swap(old: Any, new: Any) -> None:
+    def cuts(t: Any) -> int:
+        return sum(not p.is_replicate() for p in t.placements) if following.is_dtensor(t) else -1
+
+    if _HANDED in vars(old) and following.is_dtensor(new):
+        # The gathered tensors are freed, as the twin's own memory is.
+        vars(old).update({name: vars(new)[name] for name in parts_of(type(old)).following})
+        vars(old)[_HANDED] = {}
+    elif cuts(new) < cuts(old):
+        vars(new)[_HANDED] = {k: (v, _version(v)) for k, v in _own_values(new).items()}
 
 
 def _with_own_values(own: dict[str, Any], held: Annotations) -> Annotations:

@@ -14,7 +14,7 @@ from .. import _compat
 from .._core.fields import Field
 from ..parameters.annotations import DETACHED, fallback_value
 from ..parameters.class_cache import declared_fields, describe, parts_of
-from ..parameters.following import ASSIGNED
+from ..parameters.following import ASSIGNED, shard_alike
 
 
 def save_following(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -90,6 +90,7 @@ def _copy(param: torch.Tensor, found: dict[str, torch.Tensor], entry: Any) -> No
         else:
             dtype = _dtype_to_load(field, value, param, entry) if own is None else own.dtype
             vars(param)[name] = value.to(param.device, dtype, copy=True)
+            shard_alike(param, [name])
 
 
 def _dtype_to_load(field: Field, value: torch.Tensor, param: torch.Tensor, entry: Any) -> Any:

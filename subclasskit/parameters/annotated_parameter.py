@@ -126,6 +126,8 @@ def _set_watched(t: torch.Tensor, name: str, value: Any, assign: Callable[..., N
     assign(name, _keeping_annotations(t, name, value))
     if before is not None:
         following.follow(t, before)
+    elif name != "__dict__" and following.is_dtensor(t):
+        following.shard_alike(t, [name])
 
 
 def _overrides(parts: ClassParts, body: dict[str, Any]) -> dict[str, Any]:

@@ -154,13 +154,6 @@ def _generate(host: Any, given: frozenset[type]) -> type:
     _refuse_shared_names(bases)
 
     parts = ClassParts(host, annotations)
-    if parts.following and host is not None and _compat.is_dtensor_class(host):
-        name = min(parts.following)
-        owner = next(cls for cls in annotations if name in parts_of(cls).following)
-        raise ArgumentError(
-            f"{owner.__name__}.{name} follows its parameter, and would not be sharded with a "
-            "DTensor.\nDeclare the field without follows=True, and set it after sharding."
-        )
     body: dict[str, Any] = {"__module__": __package__}
     for hook in BODY_HOOKS:
         body = hook(parts, body)

@@ -13,7 +13,9 @@ import torch
 from torch import nn
 
 from .. import _compat
+from .._compat import callers
 from .._core.fields import Field
+from .._core.protocols import WrapperTensor
 from .._core.pytree import leaf_tensors
 from ..errors import ArgumentError, DispatchError
 from .class_cache import describe, parts_of
@@ -56,6 +58,39 @@ def place(t: torch.Tensor) -> None:
         check_value(type(t), name, value := state.get(name))
         if value is not None and value.device != t.device and not (value.is_meta or t.is_meta):
             state[name] = value.detach().to(t.device)
+    if is_dtensor(t):
+        shard_alike(t)
+
+
+def is_dtensor(t: object) -> bool:
+    return _compat.is_dtensor_class(type(t))
+
+
+def shard_alike(t: Any, names: Collection[str] | None = None) -> None:
+    """Gives the fields that have the shape of `t` its placements, or none if it is no DTensor."""
+    state, sharded = vars(t), is_dtensor(t)
+    for name in parts_of(type(t)).following if names is None else names:
+        value = state.get(name)
+        if value is None or not (sharded or is_dtensor(value)) or value.shape != t.shape:
+            continue
+        if is_dtensor(value):
+            if sharded and (value.device_mesh, value.placements) == (t.device_mesh, t.placements):
+                continue
+            value = value.detach().full_tensor()
+        state[name] = _distributed(value, t, name) if sharded else value
+
+
+def _distributed(value: torch.Tensor, t: Any, name: str) -> torch.Tensor:
+    from torch.distributed.tensor import distribute_tensor
+
+    if isinstance(value, WrapperTensor):
+        raise ArgumentError(
+            f"`{name}` follows a sharded parameter, and would lose its {type(value).__name__}.\n"
+            "Give it a plain tensor. If the model was being sharded, it must be built again."
+        )
+    # As for the parameter: `parallelize_module` scatters one rank's, and FSDP2 keeps each one's.
+    source = None if callers.module_being_distributed() is None else 0
+    return distribute_tensor(value.detach(), t.device_mesh, t.placements, src_data_rank=source)
 
 
 def unshare(params: Collection[torch.Tensor]) -> None:
@@ -84,6 +119,7 @@ def follow(
     fields = parts_of(type(t)).following
     chosen = [field for name, field in fields.items() if names is None or name in names]
     _follow(vars(t), chosen, before, placement_of(t), assigned, offloading)
+    shard_alike(t, [field.name for field in chosen])
 
 
 def _follow(

@@ -70,6 +70,8 @@ class WrapperSpec:
         self.shared_names = tuple(field.name for field in fields if field.shared)
         # Whether `materialize` has been seen to return a value on another device than the fields'.
         self.changes_device = False
+        # Whether ranks that each write to a copy have to draw the same numbers as they encode.
+        self.seeds_from_value = False
 
         self.hooks = frozenset(name for name in get_args(Hook) if hasattr(cls, name))
         self.runs_operators = issubclass(cls, OperatorRunner)

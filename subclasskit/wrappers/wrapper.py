@@ -82,6 +82,7 @@ class Wrapper(WrapperBase):
                 f"The data of a {self._sk_spec.name} cannot be a {type(value).__name__}.\n"
                 "Assign a tensor."
             )
+        self._sk_before_data_assignment(value)
         assign(self, value)
         autograd.keep_gradient_encoded(self)
 
@@ -133,7 +134,8 @@ class Wrapper(WrapperBase):
         if is_encoded(core):
             raise DispatchError(
                 f"{wanted} needs the values in memory, and {core._sk_spec.name} only has their "
-                "encoding.\nUse one of its fields, or call sk.materialize on it first."
+                "encoding.\nUse one of its fields, or call sk.materialize on it first. For "
+                "async_save, pass async_stager=sk.WrapperStager()."
             )
         require_no_companions(core, wanted)
         return core

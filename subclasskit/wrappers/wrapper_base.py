@@ -69,12 +69,16 @@ class WrapperBase(Tensor, WrapperTensor):
     def _sk_before_dict_assignment(self, incoming: dict[str, Any]) -> None:
         """Called just before `self.__dict__ = incoming`, for an extension to override."""
 
+    def _sk_before_data_assignment(self, value: Tensor) -> None:
+        """The same for `self.data = value`."""
+
 
 # What a wrapper keeps in its `__dict__` beside its fields and the user's own attributes.
 BOOKKEEPING = (
     "_sk_around",
     "_sk_base",
     "_sk_fields_with_history",
+    "_sk_loading",
     "_sk_on_assign",
     "_sk_saved_versions",
     "_sk_storage",

@@ -4,10 +4,19 @@ import torch
 collect_ignore_glob = [] if torch.distributed.is_available() else ["test_*.py"]
 
 
-@pytest.fixture(scope="session")
-def ranks(tmp_path_factory):
+def workers(tmp_path_factory, world):
     from tests.distributed.ranks import Ranks
 
-    workers = Ranks(tmp_path_factory.mktemp("ranks"))
-    yield workers
-    workers.stop()
+    started = Ranks(tmp_path_factory.mktemp("ranks"), world)
+    yield started
+    started.stop()
+
+
+@pytest.fixture(scope="session")
+def ranks(tmp_path_factory):
+    yield from workers(tmp_path_factory, 2)
+
+
+@pytest.fixture(scope="session")
+def four_ranks(tmp_path_factory):
+    yield from workers(tmp_path_factory, 4)

@@ -1,6 +1,7 @@
-"""A small model, the kinds of weight that it may have, and training it alone or on two ranks."""
+"""A small model, the kinds of weight it may have, and training it alone or on several ranks."""
 
 import functools
+import math
 
 import torch
 import torch.distributed as dist
@@ -12,7 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import subclasskit as sk
-from tests.distributed.ranks import DEVICE, WORLD
+from subclasskit import formats
+from tests.distributed.ranks import DEVICE
 from tests.samples import Flipped, Int8, LowRank, Tagged
 
 STEPS = 3
@@ -116,9 +118,9 @@ class Listed(torch.Tensor):
 class Net(nn.Module):
     """Its forward records the class and the annotations of the weight that it sees."""
 
-    def __init__(self, hidden=8, out=4):
+    def __init__(self, hidden=8, out=4, width=4):
         super().__init__()
-        self.up, self.down = nn.Linear(4, hidden), nn.Linear(hidden, out)
+        self.up, self.down = nn.Linear(width, hidden), nn.Linear(hidden, out)
         self.seen = []
         self.up.register_forward_pre_hook(self._look)
 
@@ -131,11 +133,31 @@ class Net(nn.Module):
 
 
 def low_rank(dense):
+    # Their product is exact, whichever kernel forms it.
+    dense = (256 * dense).round() / 256
     return LowRank(dense[:, :2].clone(), dense[:2].clone())
 
 
+@sk.tensor
+class Adapted(torch.Tensor):
+    """A quantized base and two factors, as in QLoRA."""
+
+    base: torch.Tensor
+    factors: list[torch.Tensor]
+
+    def materialize(self):
+        return sk.materialize(self.base) + self.factors[0] @ self.factors[1]
+
+
+def adapted(model):
+    def adapt(dense):
+        return Adapted(formats.Int4.encode(dense), [0 * dense[:, :2], dense[:2].clone()])
+
+    return sk.expose(wrapped(adapt)(model), fields="factors.*")
+
+
 def block_diagonal(dense):
-    return sk.BlockDiagonal.from_dense(dense, 2)
+    return sk.BlockDiagonal.from_dense(dense, math.gcd(*dense.shape))
 
 
 def wrapped(fn, trained=True):
@@ -165,13 +187,17 @@ KINDS = {
     "block diagonal": wrapped(block_diagonal),
     "exposed blocks": lambda model: sk.expose(wrapped(block_diagonal)(model), fields="blocks"),
 }
+# These need rows of whole groups, as `WIDE` has for up to four ranks.
+FORMATS = {name: wrapped(getattr(formats, name).encode, False) for name in formats.__all__}
+GROUPED = FORMATS | {"trained Int4": wrapped(formats.Int4.encode), "adapted": adapted}
+WIDE = {"width": 32, "hidden": 128, "out": 8}
 
 
 def build(kind="plain", seed=0, device=DEVICE, **sizes):
     """The model with weights of this kind. Each parameter is annotated with its own name."""
     torch.manual_seed(seed)
     with torch.device(device):
-        model = KINDS[kind](Net(**sizes))
+        model = (KINDS | GROUPED)[kind](Net(**(WIDE if kind in GROUPED else {}) | sizes))
     for name, param in model.named_parameters():
         sk.annotate(param, Role, role=name)
     return sk.preserve(model)
@@ -190,7 +216,7 @@ def flatten(model, **options):
 @functools.cache
 def mesh(*shape):
     names = ("dp", "tp") if shape else None
-    return init_device_mesh(DEVICE, shape or (WORLD,), mesh_dim_names=names)
+    return init_device_mesh(DEVICE, shape or (dist.get_world_size(),), mesh_dim_names=names)
 
 
 def shard(model, over=None, **options):
@@ -211,9 +237,15 @@ def compile_forward(model):
     return model
 
 
+def batch_of(model, step, rank):
+    width = next(m for m in model.modules() if isinstance(m, nn.Linear)).in_features
+    return torch.randn(5, width, generator=torch.Generator().manual_seed(10 * step + rank)).to(
+        DEVICE
+    )
+
+
 def loss_of(model, step, rank):
-    x = torch.randn(5, 4, generator=torch.Generator().manual_seed(10 * step + rank))
-    return (sk.materialize(model(x.to(DEVICE))) - 1).square().mean()
+    return (sk.materialize(model(batch_of(model, step, rank))) - 1).square().mean()
 
 
 def sgd(params):
@@ -234,7 +266,33 @@ def train(model, batches=None, optimizer=None, steps=range(STEPS)):
 
 def alone(model, **options):
     """The oracle: one process that trains on the batches of all ranks."""
-    return train(model, range(WORLD), **options)
+    return train(model, range(dist.get_world_size()), **options)
+
+
+def on_mesh(model, dp, tp):
+    """Tensor parallelism over `tp` ranks inside FSDP2 over `dp`, each only if it is above one."""
+    both = mesh(dp, tp)
+    model = parallelize(model, both["tp"]) if tp > 1 else model
+    return shard(model, both["dp"]) if dp > 1 else model
+
+
+def train_on_mesh(model, reference, dp, tp, optimizer=sgd):
+    train(model, [mesh(dp, tp)["dp"].get_local_rank()], optimizer(list(model.parameters())))
+    train(reference, range(dp), optimizer(list(reference.parameters())))
+
+
+def traffic(work):
+    """Runs `work`, and lists each collective's name with the bytes of its largest tensor."""
+    found = []
+
+    @sk.observer
+    def count(op, args, kwargs, out):
+        if "c10d" in str(op) and "wait" not in str(op) and (tensors := sk.tensors_in(args, out)):
+            found.append((str(op), max(t.nbytes for t in tensors)))
+
+    with count():
+        work()
+    return found
 
 
 def bytes_gathered(layer):
@@ -261,6 +319,10 @@ def save_on_one(state, path):
     dist.barrier()
 
 
+def save_later(state, checkpoint_id):
+    dcp.async_save(state, checkpoint_id=checkpoint_id, async_stager=sk.WrapperStager()).result()
+
+
 def load(model, path, **options):
     state = model.state_dict()
     dcp.load(state, checkpoint_id=path, **options)
@@ -279,7 +341,9 @@ def values(model):
 
 
 def layers(model):
-    return [sk.layers(local(param)) for param in model.parameters()]
+    """The wrappers of each parameter. A shard has one more around its `BlockDiagonal`."""
+    found = (sk.layers(local(param)) for param in model.parameters())
+    return [[cls for cls in each if cls.__name__ != "BlockDiagonalShard"] for each in found]
 
 
 def roles(model):
@@ -288,20 +352,21 @@ def roles(model):
 
 def assert_same_on_all_ranks(tensors):
     ours = torch.cat([t.flatten().double() for t in tensors])
-    every = [torch.empty_like(ours) for _ in range(WORLD)]
+    every = [torch.empty_like(ours) for _ in range(dist.get_world_size())]
     dist.all_gather(every, ours)
-    assert_equal(*every)
+    assert_equal(every[1:], every[:-1])
 
 
 def assert_equal(got, wanted):
     torch.testing.assert_close(got, wanted, rtol=0, atol=0)
 
 
-def assert_trained_alike(model, reference, start):
+def assert_trained_alike(model, reference, start, on_all_ranks=True):
     """Checks values, wrappers and annotations, and that training did move the weights."""
     got = values(model)
     torch.testing.assert_close(got, values(reference))
-    assert_same_on_all_ranks(got)
+    if on_all_ranks:
+        assert_same_on_all_ranks(got)
     assert layers(model) == layers(reference), layers(model)
     assert roles(model) == roles(reference), roles(model)
     moved = [not torch.equal(now, before) for now, before in zip(got, start, strict=True)]

@@ -1,4 +1,4 @@
-"""Two worker processes that run the body of each test in this folder, as its two ranks."""
+"""Worker processes that run the body of each test in this folder, as its ranks."""
 
 import datetime
 import faulthandler
@@ -21,7 +21,7 @@ from torch.distributed.checkpoint import CheckpointException
 
 ROOT = Path(__file__).parents[2]
 WORLD = 2
-DEVICE = "cuda" if torch.cuda.device_count() >= WORLD and dist.is_nccl_available() else "cpu"
+DEVICE = "cuda" if torch.cuda.device_count() >= 4 and dist.is_nccl_available() else "cpu"
 SECONDS = 120
 # Imported once, by the process that the ranks are forked from.
 SLOW_IMPORTS = ["pytest", "torch._dynamo"] + [
@@ -34,24 +34,27 @@ LOOPBACK = {
 }
 
 
-def on_two_ranks(body):
-    """Makes a test whose body runs on both ranks. Its arguments are pickled."""
-
+def _on(fixture, body):
     @functools.wraps(body)
-    def test(ranks, **arguments):
-        ranks.run(body.__module__, body.__name__, arguments)
+    def test(**arguments):
+        arguments.pop(fixture).run(body.__module__, body.__name__, arguments)
 
     own = inspect.signature(body).parameters.values()
-    first = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    first = inspect.Parameter(fixture, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     test.__signature__ = inspect.Signature([first, *own])
     return test
 
 
-class Ranks:
-    """Starts the workers on first use, and again if a failure has left the two out of step."""
+# Each makes a test whose body runs on all the ranks. Its arguments are pickled.
+on_two_ranks = functools.partial(_on, "ranks")
+on_four_ranks = functools.partial(_on, "four_ranks")
 
-    def __init__(self, folder):
-        self.folder, self.starts, self.timeouts, self.workers = folder, 0, 0, []
+
+class Ranks:
+    """Starts the workers on first use, and again if a failure has left them out of step."""
+
+    def __init__(self, folder, world):
+        self.folder, self.world, self.starts, self.timeouts, self.workers = folder, world, 0, 0, []
 
     def run(self, *case):
         if self.timeouts >= 2:
@@ -77,7 +80,8 @@ class Ranks:
                     deadline = min(deadline, time.monotonic() + 5)
         self.timeouts += time.monotonic() > started + SECONDS
         failures += [f"rank {rank} did not finish" for rank in waiting.values()]
-        if waiting or len(failures) == 1 or not all(p.is_alive() for p, _ in self.workers):
+        apart = 0 < len(failures) < self.world
+        if waiting or apart or not all(p.is_alive() for p, _ in self.workers):
             self.stop()
         if failures:
             pytest.fail("\n".join(failures), pytrace=False)
@@ -86,10 +90,11 @@ class Ranks:
         self.starts += 1
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(SLOW_IMPORTS)
-        for rank in range(WORLD):
+        for rank in range(self.world):
             ours, theirs = context.Pipe()
             store = self.folder / f"store{self.starts}"
-            process = context.Process(target=_serve, args=(rank, store, theirs), daemon=True)
+            arguments = rank, self.world, store, theirs
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self.workers.append((process, ours))
@@ -102,7 +107,7 @@ class Ranks:
         self.workers = []
 
 
-def _serve(rank, store, pipe):
+def _serve(rank, world, store, pipe):
     faulthandler.enable()
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
@@ -112,7 +117,7 @@ def _serve(rank, store, pipe):
         "cpu:gloo,cuda:nccl" if DEVICE == "cuda" else "gloo",
         init_method=store.as_uri(),
         rank=rank,
-        world_size=WORLD,
+        world_size=world,
         timeout=datetime.timedelta(seconds=SECONDS),
     )
     # Some calls look for a DDP among all live objects, and most of those are torch's modules.

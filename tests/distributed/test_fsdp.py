@@ -16,7 +16,6 @@ from tests.distributed.models import (
     alone,
     assert_equal,
     assert_trained_alike,
-    block_diagonal,
     build,
     bytes_gathered,
     compile_forward,
@@ -326,6 +325,16 @@ def test_a_trained_weight_whose_groups_straddle_shards_is_encoded_again():
     assert_equal(layer(torch.eye(3)).detach().t(), values(layer)[0].detach())
 
 
+@sk.tensor
+class OwnGradient(Int8):
+    def encode_grad(self, grad):
+        return self.encode(grad)
+
+
+def three_blocks(dense):
+    return sk.BlockDiagonal.from_dense(dense, 3)
+
+
 def lower_zeros(dense):
     return Lower.encode(0 * dense)
 
@@ -343,7 +352,8 @@ def first_half(dense):
     [
         (low_rank, True, DEVICE, "requires grad, and LowRank has no encode"),
         (low_rank, True, "meta", "requires grad, and LowRank has no encode"),
-        (block_diagonal, True, DEVICE, "keeps its gradient encoded"),
+        (three_blocks, True, DEVICE, "would cut a block.*multiple of 2, as it is over 3 ranks"),
+        (OwnGradient.encode, True, DEVICE, "keeps its gradient encoded"),
         (Grouped.encode, False, DEVICE, "would round it again"),
         (lower_zeros, True, DEVICE, "encode changes a shard"),
         (Lower.encode, True, "meta", "encode changes a shard"),
@@ -355,7 +365,7 @@ def first_half(dense):
 def test_a_class_that_cannot_be_sharded_says_why(fn, trained, device, why):
     layer = linear(fn, 6, 6, trained=trained, device=device)
     weight = layer.weight
-    with pytest.raises(sk.SubclassError, match=f"Linear.weight.*{why}"):
+    with pytest.raises(sk.SubclassError, match=f"(?s)Linear.weight.*{why}.*must be built again"):
         fully_shard(layer, mesh=mesh())
     assert layer.weight is weight
     layer = linear(fn, 6, 6, trained=trained, device=device)

@@ -1,24 +1,36 @@
 import pytest
 import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import subclasskit as sk
+from subclasskit import formats
 from tests.distributed.models import (
+    FORMATS,
+    Grouped,
     Role,
     assert_equal,
     assert_trained_alike,
     build,
     compile_forward,
     layers,
+    linear,
+    local,
+    low_rank,
     mesh,
+    on_mesh,
     parallelize,
     shard,
     train,
+    train_on_mesh,
     values,
 )
-from tests.distributed.ranks import on_two_ranks
-from tests.samples import Int8
+from tests.distributed.ranks import DEVICE, on_four_ranks, on_two_ranks
+from tests.samples import Flipped, Int8, LowRank
 
 # The sizes of the data-parallel and tensor-parallel dimensions; () is without FSDP2.
 MESHES = [(), (1, 2), (2, 1)]
@@ -68,16 +80,6 @@ def test_an_annotated_dtensor_keeps_the_dispatch_of_dtensor():
     assert cls.__torch_function__ is DTensor.__torch_function__
 
 
-@pytest.mark.parametrize("kind", ["frozen", "nested", "block diagonal"])
-@on_two_ranks
-def test_an_encoded_weight_is_not_made_dense_without_a_word(kind):
-    model = build(kind)
-    before = layers(model)
-    with pytest.raises(sk.SubclassError, match="dense shards"):
-        parallelize(model)
-    assert layers(model) == before
-
-
 @pytest.mark.parametrize("with_fsdp", [False, True])
 @on_two_ranks
 def test_encoding_each_shard_after_parallelizing(with_fsdp):
@@ -93,4 +95,197 @@ def test_encoding_each_shard_after_parallelizing(with_fsdp):
     if with_fsdp:
         shard(model, mesh(1, 2)["dp"])
     assert_trained_alike(train(model, [0]), train(reference, [0]), start)
-    assert model.seen[-1] == ([] if with_fsdp else [Int8], {Role: {"role": "up.weight"}})
+    assert model.seen[-1] == ([Int8], {Role: {"role": "up.weight"}})
+
+
+EXACT = ["frozen", "lossless", "per tensor", "fixed", "masked", "read-only", "exposed", "adapted"]
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (2, 2)], ids=str)
+@pytest.mark.parametrize("kind", [*FORMATS, "trained Int4", *EXACT, "tagged fields"])
+@on_four_ranks
+def test_weights_stay_encoded_and_train_as_one_process(kind, shape):
+    # Tensor parallelism takes the values of its first rank.
+    model = build(kind, seed=mesh(*shape)["tp"].get_local_rank())
+    reference = build(kind)
+    start = values(reference)
+    assert_equal(values(on_mesh(model, *shape)), start)
+    train_on_mesh(model, reference, *shape)
+    assert_trained_alike(model, reference, start)
+    if kind not in ("lossless", "per tensor", "read-only") or shape[0] == 1:
+        assert model.seen[-1] == reference.seen[-1]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@on_two_ranks
+def test_a_shard_is_slices_of_the_fields_and_the_weight_is_never_decoded(name, style):
+    decoded = []
+
+    @sk.tensor
+    class Counting(getattr(formats, name)):
+        def materialize(self):
+            dense = super().materialize()
+            decoded.append(0 if dense.is_meta else len(dense))
+            return dense
+
+    layer = linear(Counting.encode, 200, 64)
+    whole = sk.fields_of(layer.weight)
+    parallelize_module(layer, mesh(), style())
+    assert max(decoded) < 50
+    for key, got in sk.fields_of(local(layer.weight)).items():
+        if torch.is_tensor(got):
+            is_cut = (name, key, style) != ("Int8", "scale", RowwiseParallel)
+            wanted = whole[key].chunk(2, int(style is RowwiseParallel))
+            assert_equal(got, wanted[dist.get_rank()] if is_cut else whole[key])
+            assert got.untyped_storage().nbytes() == got.nbytes
+
+
+@sk.tensor
+class Fast(formats.Int8):
+    pass
+
+
+@Fast.implements(F.linear)
+def _(input, weight, bias=None):
+    out = F.linear(input, weight.codes.to(input.dtype)) * weight.scale.squeeze(-1)
+    return out if bias is None else out + bias
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (2, 2)], ids=str)
+@on_four_ranks
+def test_a_rule_runs_on_each_shard(shape):
+    model, x = sk.wrap(build(), Fast.encode, "*.weight"), torch.randn(3, 4, device=DEVICE)
+    wanted = model(x)
+    on_mesh(model, *shape)
+    with torch.no_grad(), sk.strict():
+        torch.testing.assert_close(model(x), wanted)
+
+
+def rank_one(dense):
+    return LowRank(dense[:, :1].clone(), dense[:1].clone())
+
+
+@pytest.mark.parametrize("rows", [7, 1])
+@pytest.mark.parametrize("fn", [formats.Int4.encode, Int8.encode, rank_one])
+@on_two_ranks
+def test_uneven_shards(fn, rows):
+    layer, x = linear(fn, rows, 32), torch.randn(3, 32)
+    wanted, before = layer(x.to(DEVICE)), layers(layer)
+    parallelize_module(layer, mesh(), ColwiseParallel(output_layouts=Replicate()))
+    assert layers(layer) == before
+    torch.testing.assert_close(layer(x), wanted)
+
+
+@pytest.mark.parametrize("exposed", [False, True])
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@on_two_ranks
+def test_an_embedding(style, exposed):
+    def make():
+        torch.manual_seed(0)
+        layer = sk.wrap(nn.Embedding(10, 64, device=DEVICE), formats.Int4.encode)
+        return sk.expose(layer) if exposed else layer
+
+    layer, reference, index = make(), make(), torch.tensor([[0, 9, 4, 5]], device=DEVICE)
+    options = {"input_layouts": Replicate(), "output_layouts": Replicate()}
+    parallelize_module(layer, mesh(), style(**options))
+    assert sk.layers(local(layer.weight)) == [formats.Int4]
+    assert_equal(layer(index), reference(index))
+    for each in (layer, reference):
+        each(index).square().sum().backward()
+    (ours,), (theirs,) = layer.parameters(), reference.parameters()
+    torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad)
+
+
+@pytest.mark.parametrize("kind", ["read-only", "exposed"])
+@on_two_ranks
+def test_replicating_a_module_copies_the_fields(kind):
+    model = distribute_module(build(kind, seed=dist.get_rank()), mesh())
+    assert_equal(values(model), values(build(kind)))
+    assert layers(model) == layers(build(kind))
+
+
+@pytest.mark.parametrize("kind", ["Int4", "exposed", "block diagonal"])
+@on_two_ranks
+def test_compiled_shards(kind):
+    model, reference = compile_forward(parallelize(build(kind))), build(kind)
+    start = values(reference)
+    assert_trained_alike(train(model, [0]), train(reference, [0]), start)
+
+
+@sk.tensor
+class Doubled(LowRank):
+    """Its rule has a gradient that `materialize` does not give."""
+
+
+@Doubled.implements(F.linear, differentiable=True)
+def _(input, weight, bias=None):
+    out = input @ (2 * weight.right - weight.right.detach()).T @ weight.left.T
+    return out if bias is None else out + bias
+
+
+@on_two_ranks
+def test_a_differentiable_rule_of_an_exposed_weight_is_followed():
+    def make():
+        return sk.expose(
+            sk.wrap(build(), lambda t: Doubled(**sk.fields_of(low_rank(t))), "*.weight")
+        )
+
+    model, reference = parallelize(make()), make()
+    start = values(reference)
+    assert_trained_alike(train(model, [0]), train(reference, [0]), start)
+
+
+@on_two_ranks
+def test_an_exposed_field_that_layers_share_stays_one_parameter():
+    right = torch.randn(2, 4, device=DEVICE)
+
+    def make():
+        model = nn.Sequential(*(nn.Linear(4, 4, device=DEVICE) for _ in range(2)))
+        return sk.expose(sk.wrap(model, lambda t: LowRank(t[:, :2].clone(), right), "*.weight"))
+
+    model = parallelize_module(make(), mesh(), {"*": ColwiseParallel()})
+    first, second = (layer.parametrizations.weight[0].right for layer in model)
+    assert first is second
+    with pytest.raises(sk.SubclassError, match="splits it in another way"):
+        parallelize_module(make(), mesh(), {"0": ColwiseParallel(), "1": RowwiseParallel()})
+
+
+@on_four_ranks
+def test_an_exposed_weight_is_not_built_from_the_shards_of_fsdp():
+    with pytest.raises(sk.SubclassError, match="after unshard"):
+        _ = on_mesh(build("exposed"), 2, 2).up.weight
+
+
+def three_blocks(dense):
+    return sk.BlockDiagonal.from_dense(dense, 3)
+
+
+@pytest.mark.parametrize("device", [DEVICE, "meta"])
+@pytest.mark.parametrize(
+    ("fn", "columns", "why"),
+    [
+        (formats.Int4.encode, 96, "multiple of 32, as it is over 3 ranks"),
+        (formats.NF4.encode, 96, "multiple of 32, as it is over 3 ranks"),
+        (formats.MXFP8.encode, 160, "multiple of 32, as it is over 5 ranks"),
+        (three_blocks, 12, "multiple of 4, as it is over 3 ranks"),
+        (Grouped.encode, 6, "round it again. No size"),
+    ],
+    ids=["Int4", "NF4", "MXFP8", "blocks", "straddling"],
+)
+@on_two_ranks
+def test_fields_that_do_not_split_say_which_sizes_would(fn, columns, why, device):
+    layer = linear(fn, 12, columns, trained=True, device=device)
+    weight = layer.weight
+    with pytest.raises(sk.SubclassError, match=f"(?s)Linear.weight.*{why}.*must be built again"):
+        parallelize_module(layer, mesh(), RowwiseParallel())
+    assert layer.weight is weight
+
+
+@on_two_ranks
+def test_a_refused_exposed_layer_is_still_exposed():
+    layer, x = sk.expose(linear(Flipped.encode, 4, 4)), torch.randn(4, device=DEVICE)
+    wanted = layer(x)
+    with pytest.raises(sk.SubclassError, match="they are exposed"):
+        parallelize_module(layer, mesh(), ColwiseParallel())
+    assert_equal(layer(x), wanted)

@@ -234,12 +234,6 @@ def test_compiled_code_reads_and_writes_the_fields(wrap):
     assert_close(layer.weight.main_grad, ones(3, 4) * (4 + 1 / 3))
 
 
-def test_a_dtensor_is_refused():
-    tensor = pytest.importorskip("torch.distributed.tensor")
-    with pytest.raises(sk.SubclassError, match=r"Trained\.ema .* DTensor"):
-        sk.combine(tensor.DTensor, Trained)
-
-
 # state_dict
 
 

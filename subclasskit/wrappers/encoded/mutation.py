@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -96,7 +97,8 @@ def encoded_like(
     spec = w._sk_spec
     if is_empty(dense) and (dense.shape, dense.dtype) == (w.shape, w.dtype):
         return w
-    with torch.no_grad(), _compat.DisableAutocast():
+    drawing = _seeded_from(dense, w) if spec.seeds_from_value else contextlib.nullcontext()
+    with torch.no_grad(), _compat.DisableAutocast(), drawing:
         given = widened(w, dense.detach() if dense.requires_grad else dense)
         kept = None if has_own_reencode(w) else shared
         new = _encode(w, given, kept) if kept else w.reencode(given)  # type: ignore[attr-defined]
@@ -111,6 +113,29 @@ def encoded_like(
             f"{tuple(new.shape)}.\nMake its encode and materialize agree."
         )
     return with_meta(with_options_of(w, new, dense.dtype), dtype=dense.dtype)
+
+
+@contextlib.contextmanager
+def _seeded_from(dense: Tensor, w: WrapperBase) -> Iterator[None]:
+    """Replicas are given the same value, so a seed that is made from it needs no communication."""
+    if dense.is_meta:
+        yield
+        return
+    if not _compat.has_values(dense):
+        raise DispatchError(
+            f"A traced write to a replicated {w._sk_spec.name} would draw other random numbers on "
+            "each rank.\nLeave the optimizer's step out of torch.compile."
+        )
+    seed = abs(int(fully_dense(dense).detach().real.float().view(torch.int32).sum()))
+    others = [] if dense.is_cpu else [dense.device]
+    with torch.random.fork_rng(others, device_type=dense.device.type):
+        # An enclosing `UndoingDraws` goes back to the state at the first draw, so that is this one.
+        torch.rand(0, device=dense.device)
+        torch.default_generator.manual_seed(seed)
+        for device in others:
+            state = torch.Generator(device).manual_seed(seed).get_state()
+            torch.get_device_module(device).set_rng_state(state, device)
+        yield
 
 
 def mismatched_field(w: WrapperBase, new: WrapperBase) -> str | None:

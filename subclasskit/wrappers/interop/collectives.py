@@ -6,10 +6,7 @@ fallback would hand it a temporary copy and lose the result.
 
 from __future__ import annotations
 
-import enum
-import hashlib
-import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,21 +22,14 @@ from ..encoded.fallback_tracking import report_fallback
 from ..encoded.mutation import require_writable
 from ..encoded.views import fully_dense
 from ..spec import WrapperSpec
-from ..wrapper_base import (
-    WrapperBase,
-    is_encoded,
-    is_lazy_view,
-    static_fields,
-    tensor_fields,
-    unwrap_transparent,
-)
-from .resharding import copy_exactly, leaves
+from ..wrapper_base import is_encoded, is_lazy_view, unwrap_transparent
+from .replicas import broadcast_fields, round_alike
+from .resharding import copy_exactly
 
 Tensor = torch.Tensor
 
 # Waiting for one of these could block the send that the other rank is waiting for.
 _RECEIVES = frozenset(["recv_", "recv_any_source_", "irecv", "batch_p2p_ops"])
-_VALUES = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype)
 
 
 def _on_values(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
@@ -53,25 +43,13 @@ def _cat(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any
     return _on_values(spec, schema, args, kwargs)
 
 
-def _split(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    if callers.in_distribute_module():
-        raise DispatchError(
-            f"Tensor parallelism would replace a {spec.name} of shape {tuple(args[0].shape)} by "
-            "dense shards.\nParallelize the dense model, then encode each local shard and put it "
-            "back with DTensor.from_local."
-        )
-    if callers.in_distribute_tensor():
-        # It scatters the pieces from a list of lists, where the dispatcher does not look.
-        return _on_values(spec, schema, args, kwargs)
-    return NotImplemented
-
-
 def _copy(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     target, source = args[:2]
     if is_encoded(target):
         broadcast = callers.ddp_broadcast()
         if broadcast is not None:
-            _broadcast_fields(target, *broadcast)
+            broadcast_fields(target, *broadcast, "DistributedDataParallel")
+            round_alike(target, broadcast[0], target.device)
             return target
         alike = is_encoded(source) and source._sk_spec is target._sk_spec
         alike = alike and not (propagating_spec(target) or propagating_spec(source))
@@ -79,34 +57,6 @@ def _copy(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> An
         if sliced and not spec.has_rule(schema.op) and copy_exactly(target, source):
             return target
     return NotImplemented
-
-
-def _broadcast_fields(w: WrapperBase, group: Any, source: int) -> None:
-    """Finishes DDP's broadcast of `w`. Encoding the values that it sent would round them again,
-    needs an `encode`, and can leave the ranks apart if it looks at the old fields.
-    """
-    if not ranks_agree(deep_statics(w), group, w.device):
-        raise DispatchError(
-            f"DistributedDataParallel broadcasts only the tensors of a {w._sk_spec.name}, and the "
-            f"ranks differ in the rest of it; this one has {static_fields(w)}.\n"
-            "Build it from the same values on every rank, or keep what differs in a tensor field."
-        )
-    fields = leaves(w)
-    # The sizes of a sparse encoding follow from its values.
-    sizes = torch.tensor([n for field in fields for n in field.shape] + [0], device=w.device)
-    torch.distributed.broadcast(sizes, group=group, group_src=source)
-    left = iter(sizes.tolist())
-    for field in fields:
-        shape = tuple(next(left) for _ in field.shape)
-        new = torch.empty(shape, dtype=field.dtype, device=w.device)
-        if shape == field.shape:
-            new.copy_(field)
-        # As bytes, since no backend takes every dtype that codes may have.
-        torch.distributed.broadcast(new.view(-1).view(torch.uint8), group=group, group_src=source)
-        if shape == field.shape:
-            field.copy_(new)
-        else:
-            _compat.set_data(field, new.to(field.device))
 
 
 def _written(schema: OpSchema, args: Args, kwargs: Kwargs) -> list[Tensor]:
@@ -171,43 +121,9 @@ def _only(name: str, *, encoded: bool = False, over_rules: bool = False) -> Call
     )
 
 
-def deep_statics(t: torch.Tensor) -> list[Any]:
-    """All that is not a tensor's data: classes, static fields, and which fields are present."""
-    if not isinstance(t, WrapperBase):
-        return []
-    inner = {name: deep_statics(field) for name, field in tensor_fields(t).items()}
-    return [t._sk_spec.name, static_fields(t), inner]
-
-
-def ranks_agree(value: object, group: Any, device: torch.device) -> bool:
-    """Whether every rank of the group passed the same value. All of them get the same answer."""
-    digest = int.from_bytes(hashlib.sha256(repr(_portable(value)).encode()).digest()[:7])
-    bounds = torch.tensor([digest, -digest], device=device)
-    torch.distributed.all_reduce(bounds, torch.distributed.ReduceOp.MAX, group=group)
-    highest, minus_lowest = bounds.tolist()
-    return highest == -minus_lowest
-
-
-def _portable(value: Any) -> Any:
-    """The part of `value` that prints alike in any process, so no address and no device index."""
-    if isinstance(value, _VALUES):
-        return value
-    if isinstance(value, (list, tuple)):
-        return [_portable(item) for item in value]
-    if isinstance(value, Mapping):
-        return sorted(repr(_portable(item)) for item in value.items())
-    if isinstance(value, (set, frozenset)):
-        return sorted(repr(_portable(item)) for item in value)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    declared = getattr(type(value), "__dataclass_fields__", ())
-    return type(value).__qualname__, [_portable(getattr(value, name, None)) for name in declared]
-
-
 register_steps(
     Step("DDP's bucket", EARLY, _only("aten::cat", over_rules=True), _cat),
     Step("copy between ranks", EARLY, _only("aten::copy_", encoded=True, over_rules=True), _copy),
-    Step("DTensor's scatter", EARLY, _only("aten::split", encoded=True), _split),
     Step("FSDP's bucket", EARLY, _only("fsdp::chunk_cat"), _on_values),
     Step("collective", EARLY, _is_collective, _collective),
     before="metadata",

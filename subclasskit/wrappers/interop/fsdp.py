@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 
+from ... import _compat
 from ..._compat import callers, distributed
 from ..._core import fields
+from ..._core.protocols import BlockTensor
 from ...errors import DispatchError
 from ..encoded.views import fully_dense
 from ..saved_versions import restoring_fields
@@ -23,12 +25,17 @@ from ..wrapper_base import (
     unwrap_transparent,
     wrap_like,
 )
-from .collectives import deep_statics
-from .fsdp_splitting import GatherPlan, split
+from . import fsdp_blocks
+from .fsdp_gather import GatherPlan, plan_of
+from .replicas import deep_statics, ranks_agree, round_alike
 from .resharding import leaves, with_leaves
+from .shard_search import CannotSplit, Request
+from .sharding import split
 
 Tensor = torch.Tensor
-Sent = tuple[tuple[Tensor, ...], GatherPlan | None]
+Sent = tuple[tuple[Tensor, ...], Any]
+# Leaves that share one buffer start at multiples of this many bytes.
+_ALIGNMENT = 64
 
 
 def new_zeros(self: WrapperBase, *args: Any, **kwargs: Any) -> Any:
@@ -39,13 +46,38 @@ def new_zeros(self: WrapperBase, *args: Any, **kwargs: Any) -> Any:
     request = callers.fsdp_shard_request(frame)
     if request is None:
         return _Unpadded(self, awaits_copy=False)
-    if is_lazy_view(core):
+    try:
+        shard = _shard(core, request)
+    except CannotSplit as reason:
         raise DispatchError(
-            f"fully_shard cannot split {request.name}, which is a view of a {core._sk_spec.name}.\n"
-            "Encode the view's values as a wrapper of their own."
-        )
-    shard, request.owner._sk_gather_plan = split(core, args[0][request.dim], request)
+            f"fully_shard cannot split {request.name}, a {core._sk_spec.name} of shape "
+            f"{tuple(core.shape)}, over {request.world} ranks: {reason}.\nThe model must be built "
+            "again, since fully_shard has begun on it. Then shard its fields by calling sk.expose "
+            "first, make it dense with sk.unwrap, or list it in `ignored_params`."
+        ) from reason.__cause__
     return _Unpadded(wrap_like(shard, transparent_layers(self)), awaits_copy=shard.numel() > 0)
+
+
+def _shard(w: WrapperBase, asked: callers.ShardRequest) -> WrapperBase:
+    owner, trainable = asked.owner, asked.trainable
+    if isinstance(w, BlockTensor) and asked.dim:
+        raise CannotSplit("FSDP2 gathers columns as dense values. Shard it by rows")
+    request = Request(asked.dim, asked.rank, asked.world, asked.device, trainable)
+    shard, shapes = split(w, request._replace(may_round=trainable or w.is_meta))
+    plan = plan_of(w, shard, shapes, asked.rank) if shapes and asked.dim == 0 else None
+    # Ranks that were built from different values may differ in a static field, or in the shapes.
+    layout = plan and (deep_statics(w), shapes)
+    if asked.world > 1 and not ranks_agree(layout, asked.group, asked.device):
+        plan = None
+    if isinstance(w, BlockTensor):
+        if plan is None:
+            raise CannotSplit("its blocks are not plain tensors of one shape on every rank")
+        hook = functools.partial(fsdp_blocks.watch, owner)
+        distributed.fsdp_module(owner).register_forward_pre_hook(hook)
+    if (replicas := distributed.fsdp_replicate_group(owner)) is not None:
+        round_alike(shard, replicas, asked.device)
+    owner._sk_gather_plan = plan
+    return shard
 
 
 class _Unpadded:
@@ -93,8 +125,11 @@ def pre_all_gather(self: WrapperBase) -> Callable[..., Any]:
     frame = callers.fsdp_caller()
     owner = frame and callers.fsdp_owner(frame)
     plan: GatherPlan | None = getattr(owner, "_sk_gather_plan", None)
-    if plan is None or not is_encoded(core) or core._sk_spec is not plan.unsharded._sk_spec:
+    if plan is None or not is_encoded(core) or core._sk_spec is not plan.spec:
         return functools.partial(_send_values, core)
+    if isinstance(core, BlockTensor):
+        # For a module that is compiled, or whose weight is used without calling it.
+        fsdp_blocks.watch(owner)
     return functools.partial(_send_fields, core, plan, distributed.fsdp_compute_dtype(owner))
 
 
@@ -121,17 +156,23 @@ def _send_values(
 def _send_fields(
     shard: WrapperBase, plan: GatherPlan, dtype: torch.dtype | None, mesh: Any
 ) -> Sent:
-    flat = [leaf.reshape(-1) for leaf in leaves(_cast(shard, dtype))]
-    resized = is_lazy_view(shard) or [len(leaf) for leaf in flat] != plan.own
-    if not shard.numel():
-        flat = [leaf[:0] for leaf in flat]
-    elif resized or not fields.equal(deep_statics(shard), plan.statics):
+    own = leaves(_cast(shard, dtype))
+    resized = is_lazy_view(shard) or [leaf.numel() for leaf in own] != plan.sizes
+    if shard.numel() and (resized or not fields.equal(deep_statics(shard), plan.statics)):
         raise DispatchError(
             f"The {'sizes of the' if resized else 'static'} fields of a sharded "
             f"{shard._sk_spec.name} have changed since fully_shard, so its shards no longer join."
             "\nLoad its value before sharding, or let them follow from its shape alone."
         )
-    return tuple(map(_padded, flat, plan.padded)), plan
+    sent = [run.padded(leaf) for run, leaf in zip(plan.runs, own, strict=True)]
+    if plan.world == 1:
+        # With one rank, FSDP2 passes on only the first of the tensors that it is given.
+        sent = [torch.cat([_padded(t.view(torch.uint8), _aligned_bytes(t)) for t in sent])]
+    return tuple(sent), plan
+
+
+def _aligned_bytes(t: Tensor) -> int:
+    return math.ceil(t.nbytes / _ALIGNMENT) * _ALIGNMENT
 
 
 def post_all_gather(
@@ -152,14 +193,23 @@ def post_all_gather(
                 return core.fsdp_post_all_gather(outputs, metadata, param_dtype, out=target)
         gathered, owned = core.fsdp_post_all_gather(outputs, metadata, param_dtype)
         return wrap_like(gathered, layers), owned
+    if metadata is None:
+        return None if out is not None else (wrap_like(outputs[0], layers), ())
+    plan: GatherPlan = metadata
+    for run, flat in zip(plan.runs, outputs, strict=False):
+        if run.is_copied and plan.world > 1:
+            same = flat.view(plan.world, -1).isclose(flat[: run.slot], 0, 0, equal_nan=True)
+            _compat.assert_async(same.all(), f"The shards of a {plan.spec.name} no longer join.")
     if out is not None:
         return None
-    if metadata is None:
-        return wrap_like(outputs[0], layers), ()
-    unsharded: Any = _cast(metadata.unsharded, param_dtype)
+    unsharded: Any = _cast(plan.unsharded, param_dtype)
+    whole = leaves(unsharded)
+    if plan.world == 1:
+        parts = outputs[0].split([_aligned_bytes(leaf) for leaf in whole])
+        outputs = [part.view(leaf.dtype) for part, leaf in zip(parts, whole, strict=True)]
     joined = [
-        flat[: leaf.numel()].view(leaf.shape)
-        for flat, leaf in zip(outputs, leaves(unsharded), strict=True)
+        flat[run.start : run.start + leaf.numel()].view(leaf.shape)
+        for run, flat, leaf in zip(plan.runs, outputs, whole, strict=True)
     ]
     return wrap_like(with_leaves(unsharded, joined), layers), ()
 

@@ -1,4 +1,4 @@
-"""Moving a range of rows between encoded wrappers by slicing their fields, with no rounding.
+"""Moving a block of elements between encoded wrappers by slicing their fields, with no rounding.
 
 A class does not say how its fields line up with its value. So the slices are guessed from the
 shapes, and whoever uses a guess first decodes it and compares.
@@ -9,8 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -23,102 +22,135 @@ from ..encoded.views import fully_dense
 from ..wrapper_base import WrapperBase, meta_of, view_base
 
 Tensor = torch.Tensor
+# A range along each dimension, with both of its ends given.
+Box = tuple[slice, ...]
 # Another library's tensor in a field is sent and sliced as one tensor.
 leaves = functools.partial(leaf_tensors, through=WrapperBase)
 
-
-class Span(NamedTuple):
-    dim: int
-    start: int
-    length: int
+# A relative error that allows for a `materialize` which sums in an order that depends on the shape.
+NOISE = 1e-6
+MOST_GUESSES = 1024
 
 
-def with_leaves(w: WrapperBase, new: list[Tensor], *, resized: bool = False) -> WrapperBase:
+def with_leaves(w: WrapperBase, new: Sequence[Tensor], *, resized: bool = False) -> WrapperBase:
     """A wrapper like `w` over other leaves. Unless `resized`, it says that it has `w`'s shape."""
     left = iter(new)
     return map_leaves(lambda _: next(left), w, resized=resized)
 
 
-def transplanted(
-    target: WrapperBase, at: int, source: WrapperBase, span: Span
-) -> WrapperBase | None:
-    """A copy of `target` that may hold that span of `source` from `at` on; None if it cannot.
-
-    A leaf whose size differs between the two is taken to be in proportion to the rows. Any other,
-    such as one scale for the whole tensor, is the source's.
-    """
-    ours, theirs = leaves(target), leaves(source)
-    if [t.dim() for t in ours] != [t.dim() for t in theirs]:
-        return None
-    rows, source_rows = target.shape[span.dim], source.shape[span.dim]
-    new = []
-    for old, given in zip(ours, theirs, strict=True):
-        axes = [d for d in range(old.dim()) if old.shape[d] != given.shape[d]]
-        if len(axes) > 1:
-            return None
-        leaf = region = old.clone()
-        for axis in axes:
-            first = at * old.shape[axis] // rows
-            count = (at + span.length) * old.shape[axis] // rows - first
-            origin = span.start * given.shape[axis] // source_rows
-            if origin + count > given.shape[axis]:
-                return None
-            region, given = leaf.narrow(axis, first, count), given.narrow(axis, origin, count)
-        region.copy_(given)
-        new.append(leaf)
-    return with_leaves(target, new)
+def all_of(t: Tensor) -> Box:
+    return tuple(slice(0, size) for size in t.shape)
 
 
-def slicings(w: WrapperBase, span: Span) -> Iterator[list[Tensor]]:
-    """Each way to cut those leaves of `w` that are as long as it is, the most thorough first."""
-    old, rows = leaves(w), w.shape[span.dim]
-    options = [
-        (True, False) if t.dim() > span.dim and t.shape[span.dim] == rows else (False,) for t in old
-    ]
-    for chosen in filter(any, itertools.product(*options)):
-        yield [(t.narrow(*span) if cut else t).clone() for t, cut in zip(old, chosen, strict=True)]
-
-
-def _span_of(w: WrapperBase, dim: int) -> Span | None:
-    """The range along `dim` that `w` shows of its base, if it is such a slice and no more."""
+def box_of(w: WrapperBase) -> Box | None:
+    """What `w` shows of its base, if it is a slice with no step and some elements."""
     meta, base = meta_of(w), w._sk_base or meta_of(w)
     if meta.stride != base.stride or (meta.dtype, meta.conj, meta.neg) != (base.dtype, *base[5:]):
         return None
-    start, rest = divmod(meta.offset, base.stride[dim])
-    others = all(meta.shape[d] == base.shape[d] for d in range(w.dim()) if d != dim)
-    return Span(dim, start, meta.shape[dim]) if others and not rest else None
+    if not w.numel():
+        return None
+    starts = [meta.offset // step % size for size, step in zip(*base[:2], strict=True)]
+    box = tuple(slice(start, start + n) for start, n in zip(starts, meta.shape, strict=True))
+    return box if all(s.stop <= size for s, size in zip(box, base.shape, strict=True)) else None
+
+
+def relative_error(got: Tensor, wanted: Tensor) -> float:
+    if torch.equal(got, wanted):
+        return 0.0
+    wide = torch.promote_types(wanted.dtype, torch.float32)
+    got, wanted = (t.to(wide).nan_to_num(0.0, 1.0, -1.0) for t in (got, wanted))
+    # The squares of small values would vanish.
+    peak = torch.maximum(got.abs().max(), wanted.abs().max())
+    got, wanted = (t / peak.where(peak > 0, 1) for t in (got, wanted))
+    return float((got - wanted).norm() / wanted.norm().clamp(min=1e-30))
+
+
+def _in_proportion(part: slice, size: int, length: int) -> slice | None:
+    """The same share of `length` as `part` is of `size`, if it has whole ends."""
+    (start, a), (stop, b) = divmod(part.start * length, size), divmod(part.stop * length, size)
+    return None if a or b else slice(start, stop)
+
+
+def cuts(leaf: Tensor, w: Tensor, box: Box, dims: Sequence[int]) -> dict[tuple[int, ...], Box]:
+    """The parts of a leaf that may hold that box of `w`, the likeliest first.
+
+    The key names the leaf's axis that runs along each of `dims`, or has -1 where none does.
+    """
+    found = {}
+    options = [[*sorted(range(leaf.dim()), key=lambda a, d=d: abs(a - d)), -1] for d in dims]  # type: ignore[misc]
+    for axes in itertools.product(*options):
+        along = {axis: dim for axis, dim in zip(axes, dims, strict=True) if axis >= 0}
+        index = [
+            _in_proportion(box[along[a]], w.shape[along[a]], n) if a in along else slice(0, n)
+            for a, n in enumerate(leaf.shape)
+        ]
+        if len(along) + axes.count(-1) == len(dims) and None not in index:
+            found[axes] = tuple(filter(None, index))
+    return found
+
+
+def transplants(
+    target: WrapperBase, box: Box, source: WrapperBase, source_box: Box
+) -> Iterator[WrapperBase]:
+    """Copies of `target`, each of which may hold that box of `source` in its own.
+
+    A leaf that is not cut, such as one scale for the whole tensor, is the source's.
+    """
+    ours, theirs = leaves(target), leaves(source)
+    if len(ours) != len(theirs):
+        return
+    ranges = zip(box, source_box, all_of(target), all_of(source), strict=True)
+    dims = [dim for dim, (first, *rest) in enumerate(ranges) if any(s != first for s in rest)]
+    options = []
+    for old, given in zip(ours, theirs, strict=True):
+        into, out_of = cuts(old, target, box, dims), cuts(given, source, source_box, dims)
+        pairs = [(into[axes], given[out_of[axes]]) for axes in into if axes in out_of]
+        options.append([(index, part) for index, part in pairs if old[index].shape == part.shape])
+    for chosen in itertools.islice(itertools.product(*options), MOST_GUESSES):
+        new = [leaf.clone() for leaf in ours]
+        for leaf, (index, part) in zip(new, chosen, strict=True):
+            leaf[index].copy_(part)
+        yield with_leaves(target, new)
+
+
+def with_part(
+    target: WrapperBase, box: Box, source: WrapperBase, kept: Sequence[Box]
+) -> WrapperBase | None:
+    """`target` with the slice `source` of the same class in `box`, if their fields allow it.
+
+    Outside `box` it has the values of `target` in the boxes `kept`, and any elsewhere.
+    """
+    source_box = box_of(source)
+    if source_box is None:
+        return None
+    origin = view_base(source).to(target.device, target.dtype)
+    if not isinstance(origin, WrapperBase):
+        return None
+    # A wrong guess may be fields that cannot be sliced, or that `materialize` cannot read.
+    with contextlib.suppress(Exception):
+        wanted = fully_dense(target).clone()
+        wanted[box] = fully_dense(origin)[source_box]
+        for new in transplants(target, box, origin, source_box):
+            with contextlib.suppress(Exception):
+                got = fully_dense(new)
+                if all(relative_error(got[b], wanted[b]) <= NOISE for b in (box, *kept)):
+                    return new
+    return None
 
 
 def copy_exactly(target: WrapperBase, source: WrapperBase) -> bool:
-    """Does `target.copy_(source)` between slices of one class, if their fields allow it.
-
-    A distributed checkpoint is loaded by such copies when the number of ranks has changed.
-    """
+    """Does `target.copy_(source)` between slices of one class, if their fields allow it."""
     rows, given = row_slice(target), row_slice(source)
     if rows is not None and given is not None and same_encoding(rows, given):
         # The write to a row-wise wrapper is exact already, and needs no search.
         return False
-    into, origin = view_base(target), view_base(source)
-    if (target.shape, target.dtype) != (source.shape, source.dtype) or not target.numel():
-        return False
-    if into.dim() != origin.dim() or into.dim() != target.dim():
+    if (target.shape, target.dtype) != (source.shape, source.dtype):
         return False
     if any(t.is_meta or _compat.is_fake(t) for t in (target, source)):
         return False
-    dims = [d for d in range(into.dim()) if into.shape[d] != origin.shape[d]]
-    if len(dims) != 1:
-        return False
-    ours, theirs = _span_of(target, dims[0]), _span_of(source, dims[0])
-    new = ours and theirs and transplanted(into, ours.start, origin, theirs)
-    if ours is None or new is None:
-        return False
-    wanted = fully_dense(into).clone()
-    wanted.narrow(*ours).copy_(fully_dense(source))
-    # A wrong guess may be fields that `materialize` cannot read.
-    matches = False
-    with contextlib.suppress(Exception):
-        matches = torch.equal(fully_dense(new), wanted)
-    if matches:
+    into, box = view_base(target), box_of(target)
+    new = None if box is None else with_part(into, box, source, [all_of(into)])
+    if new is not None:
         for old, leaf in zip(leaves(into), leaves(new), strict=True):
             old.copy_(leaf)
-    return matches
+    return new is not None

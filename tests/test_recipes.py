@@ -1,6 +1,7 @@
 """Every recipe runs, gives its figures, uses only public names, and has wrappers that conform."""
 
 import ast
+import contextlib
 import importlib
 import json
 import os
@@ -8,6 +9,7 @@ import re
 import subprocess
 import sys
 import types
+import weakref
 from pathlib import Path
 
 import pytest
@@ -16,11 +18,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import subclasskit as sk
+from subclasskit import formats
 
 ROOT = Path(__file__).parent.parent
 RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.py"))
 # It needs a launcher and several processes, and is run by tests/distributed.
 LAUNCHED = ["sharded_training"]
+FORMATS = [f"subclasskit.formats.{name}" for name in formats.__all__]
 NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
 
 
@@ -100,10 +104,34 @@ def profile_modules_figures(output):
     assert len(operators) == sum(map(int, re.findall(r"(\d+) operators", output))) > 0
 
 
+def kv_cache_figures(output):
+    for search in ("greedy", "3 beams"):
+        dense, stored = row(output, search)
+        assert dense / stored > 3.5
+
+
+def interval_bounds_figures(output):
+    accuracy, certified = row(output, "intervals")
+    assert accuracy > 90 and certified > 75 and row(output, "points")[1] < 25
+
+
+def master_weights_figures(output):
+    (start,), (ours,) = row(output, "at the start"), row(output, "Mastered, resumed halfway")
+    assert start - ours > 3 * (start - row(output, "plain torch, steps in bfloat16")[0]) > 0
+
+
+def offload_figures(output):
+    assert row(output, "OnDisk") == [0] and row(output, "plain")[0] > 3e6
+
+
 FIGURES = {
     "block_diagonal": block_diagonal_figures,
     "compress_gpt2": compress_gpt2_figures,
+    "interval_bounds": interval_bounds_figures,
+    "kv_cache": kv_cache_figures,
     "maml": maml_figures,
+    "master_weights": master_weights_figures,
+    "offload": offload_figures,
     "precision_audit": precision_audit_figures,
     "profile_modules": profile_modules_figures,
     "pruning": pruning_figures,
@@ -168,7 +196,8 @@ def private_names(tree):
         return name.startswith("_") and not name.endswith("__") and name != "_replace"
 
     for path in imports(tree):
-        if path.startswith("subclasskit.") or any(map(is_private, path.split("."))):
+        is_inside = path.startswith("subclasskit.") and path not in FORMATS
+        if is_inside or any(map(is_private, path.split("."))):
             yield path
     for node in ast.walk(tree):
         if isinstance(node, ast.Attribute):
@@ -230,11 +259,23 @@ def low_rank(module, dense):
     return module.LoRA(dense - left @ right, left, right)
 
 
+def on_disk(module, dense):
+    path = f"{len(os.listdir())}.safetensors"
+    module.save_file({"weight": dense.detach().contiguous()}, path)
+    return module.OnDisk(path, "weight", tuple(dense.shape), dense.dtype)
+
+
 # For each class: how to make one from its module and a dense tensor, and the options of sk.check.
 CASES = {
     "compress_gpt2.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
     "custom_parameter.Tagged": (lambda m, t: m.Tagged(t, "owner"), {}),
+    "dual_numbers.Dual": (lambda m, t: m.Dual.lift(t), {"checks": "companions"}),
+    "interval_bounds.Interval": (lambda m, t: m.Interval.lift(t), {"checks": "companions"}),
     "module_autograd.Node": (lambda m, t: m.Node(t, "module", 1, 2), {}),
+    "offload.OnDisk": (
+        on_disk,
+        {"expected_raises": dict.fromkeys(WRITING + COPYING_FIELDS, "it has no encode")},
+    ),
     "pruning.Pruned": (lambda m, t: m.by_magnitude(t), {"structured": True}),
     "qlora.Int4": (lambda m, t: m.Int4.encode(t), {"tolerance": 0.1, "shape": (16, 64)}),
     "qlora.LoRA": (low_rank, {"expected_raises": dict.fromkeys(WRITING, "it has no encode")}),
@@ -370,6 +411,43 @@ def test_lora_forms_no_gradient_of_the_whole_matrix():
     dense = sk.materialize(base) + factors[0] @ factors[1]
     torch.testing.assert_close(ours, torch.autograd.grad((x @ dense).sum(), factors))
     assert shapes and base.shape not in shapes
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, c: 2 - x.t() * 3,
+        lambda x, c: torch.sub(c, x[0], alpha=2) + x.sum(0),
+        lambda x, c: torch.cat([x, c]).flip(0)[1:] @ -x,
+        lambda x, c: (x * 0) ** 0 + x**3,
+        lambda x, c: F.pad(x, (1, 0), value=2.0).mul_(x.mean()),
+    ],
+)
+def test_dual_numbers_equal_jvp(function):
+    x, tangent, constant = torch.randn(3, 4, 4)
+    out = function(recipe("dual_numbers").Dual(x, tangent), constant)
+    expected = torch.func.jvp(lambda x: function(x, constant), (x,), (tangent,))
+    torch.testing.assert_close((out.value, out.tangent), expected)
+
+
+def test_offloaded_weights_are_not_held_for_backward(monkeypatch):
+    module, read = recipe("offload"), []
+    model, safe_open = module.make_model(), module.safe_open
+
+    @contextlib.contextmanager
+    def watched(path, framework):
+        def get_tensor(key):
+            weight = file.get_tensor(key)
+            read.append(weakref.ref(weight.untyped_storage()))
+            return weight
+
+        with safe_open(path, framework) as file:
+            yield types.SimpleNamespace(get_tensor=get_tensor)
+
+    monkeypatch.setattr(module, "safe_open", watched)
+    module.save_file(model.state_dict(), "model.safetensors")
+    out = module.offload(model, "model.safetensors")(torch.randn(1, 2, 128, requires_grad=True))
+    assert out.requires_grad and read and not any(storage() is not None for storage in read)
 
 
 def test_a_checkpoint_for_another_model_is_not_sliced(tmp_path):

@@ -9,7 +9,6 @@ from tests.device import DEVICE
 from .rowwise_kinds import Int8, assert_same
 
 transformers = pytest.importorskip("transformers")
-pytestmark = pytest.mark.filterwarnings("ignore:`past_key_values` is deprecated")
 
 
 class EncodingCache(transformers.DynamicCache):
@@ -48,9 +47,7 @@ def test_generate_keeps_the_cache_encoded(options):
     ours, theirs = EncodingCache(Int8.encode), EncodingCache(rounded)
 
     def generate(tokens, cache):
-        return model.generate(
-            tokens, past_key_values=cache, max_new_tokens=6, do_sample=False, **options
-        )
+        return model.generate(tokens, cache=cache, max_new_tokens=6, do_sample=False, **options)
 
     def compare():
         assert len(ours.layers) == 2

@@ -1,5 +1,7 @@
 """Runs a twin and dual numbers through OpInfo, and compares their companions with plain torch."""
 
+import collections
+import inspect
 import itertools
 import random
 import warnings
@@ -11,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 import subclasskit as sk
 from subclasskit._compat.opinfo import leaves_output_uninitialised, opinfo_database
 from subclasskit.testing.subject import clone_with_storage
+from subclasskit.wrappers.spec import RULES
 from tests.wrappers.propagating.kinds import Dual, Twin
 
 # The first few samples are mostly scalars and empty tensors, and the last are slow to make.
@@ -173,3 +176,18 @@ def run(samples=2):
             outcomes["twin"][entry.full_name] = outcome(compare_twin, pairs[:samples])
             outcomes["dual"][entry.full_name] = outcome(compare_dual, pairs[:samples])
     return outcomes
+
+
+def lines_of(cls):
+    return len([line for line in inspect.getsourcelines(cls)[0] if line.strip()])
+
+
+def ruled_operators(cls):
+    entries = RULES.entries.values()
+    return {op.overloadpacket for op, rules in entries for rule in rules if cls in rule.classes}
+
+
+if __name__ == "__main__":
+    print(f"Twin has {lines_of(Twin)} lines, and Dual {len(ruled_operators(Dual))} rules.")
+    for kind, outcomes in run(LOOKED_AT).items():
+        print(kind, dict(collections.Counter(status for status, _ in outcomes.values())))

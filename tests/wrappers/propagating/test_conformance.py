@@ -1,11 +1,9 @@
 import collections
-import inspect
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 
-from subclasskit.wrappers.spec import RULES
 from tests.wrappers.propagating import sweep
 from tests.wrappers.propagating.kinds import Dual, Twin
 
@@ -25,7 +23,7 @@ def by_status(outcomes):
 
 
 def test_a_twin_of_ten_lines_equals_plain_torch_in_both_fields(outcomes):
-    assert len([line for line in inspect.getsourcelines(Twin)[0] if line.strip()]) <= 10
+    assert sweep.lines_of(Twin) <= 10
     found = by_status(outcomes["twin"])
     assert found["wrong"] == {}
     failed = found["raises"] | found["crashes"]
@@ -33,8 +31,7 @@ def test_a_twin_of_ten_lines_equals_plain_torch_in_both_fields(outcomes):
 
 
 def test_dual_numbers_with_forty_rules_equal_jvp_or_raise(outcomes):
-    ruled = [op for op, rules in RULES.entries.values() for r in rules if Dual in r.classes]
-    assert len({op.overloadpacket for op in ruled}) <= 40
+    assert len(sweep.ruled_operators(Dual)) <= 40
     found = by_status(outcomes["dual"])
     assert found["wrong"] | found["crashes"] == {}
     assert len(found["equal"]) >= 250

@@ -65,15 +65,10 @@ def import_compiler() -> None:
     importlib.import_module("torch._dynamo")
 
 
-def export_construction(wrapper: torch.Tensor, args: Any, kwargs: Any) -> None:
-    """Puts the constructor call that made `wrapper` into the graph being exported."""
-    from torch._export.wrappers import mark_subclass_constructor_exportable_experimental
-
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        pass
-
-    __init__.__qualname__ = f"{type(wrapper).__name__}.__init__"
-    mark_subclass_constructor_exportable_experimental(__init__)(wrapper, *args, **kwargs)
+def unwraps_subclass(module: object) -> bool:
+    """Whether this is the parametrization by which export takes a subclass apart."""
+    home = sys.modules.get("torch._functorch._aot_autograd.subclass_parametrization")
+    return home is not None and type(module) is getattr(home, "UnwrapTensorSubclass", None)
 
 
 def tensor_guards(tensors: list[torch.Tensor]) -> Callable[..., bool]:

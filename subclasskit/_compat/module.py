@@ -25,6 +25,12 @@ def tensor_table(module: nn.Module, of_parameters: bool) -> dict[str, Any]:
     return module._parameters if of_parameters else module._buffers
 
 
+def give_tensor_tables(cls: Any, table: Callable[[Any, bool], dict[str, Any]]) -> None:
+    """Has `tensor_table` of an instance of `cls`, which is no module, return what `table` does."""
+    cls._parameters = property(lambda self: table(self, True))
+    cls._buffers = property(lambda self: table(self, False))
+
+
 def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 

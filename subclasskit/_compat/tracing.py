@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .inline_constants import InlineConstants
+
 
 def _tracer() -> Any:
     mode: Any = torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
@@ -19,8 +21,10 @@ def real_tensors_as_constants() -> Iterator[None]:
     """Lets a real tensor, such as a module-level table, meet fake ones."""
     state = torch._subclasses.fake_tensor.fake_tensor_tls
     before, state.allow_non_fake_inputs_override = state.allow_non_fake_inputs_override, True
+    tracer = torch.compiler.is_exporting() and _tracer()
     try:
-        yield
+        with InlineConstants(tracer) if tracer else contextlib.nullcontext():
+            yield
     finally:
         state.allow_non_fake_inputs_override = before
 
@@ -74,13 +78,6 @@ def is_tracked_by_export(t: torch.Tensor) -> bool:
     mode = _export_mode()
     with torch._C.DisableTorchFunction():
         return mode is None or t in mode.tracer.tensor_tracker
-
-
-def export_function_mode() -> Any:
-    """The function mode through which export finds its tracer to record a construction."""
-    from torch.fx.experimental.proxy_tensor import PreDispatchTorchFunctionMode
-
-    return PreDispatchTorchFunctionMode(_export_mode().tracer)
 
 
 def in_non_strict_export() -> bool:

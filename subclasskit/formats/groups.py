@@ -46,4 +46,6 @@ def pack(codes: torch.Tensor) -> torch.Tensor:
 
 
 def unpack(packed: torch.Tensor) -> torch.Tensor:
-    return torch.cat([packed & 15, packed >> 4], -1)
+    # The ONNX exporter gives a shift of unsigned bytes a signed type, which onnxruntime refuses.
+    high = packed // 16 if torch.compiler.is_exporting() else packed >> 4
+    return torch.cat([packed & 15, high], -1)

@@ -9,8 +9,20 @@ import subclasskit as sk
 from .groups import groups_of
 
 
+def as_floats(codes: torch.Tensor) -> torch.Tensor:
+    if not torch.compiler.is_exporting():
+        return codes.view(torch.float8_e4m3fn).float()
+    # ONNX has no way to reinterpret bits: a sign, four of exponent and three of mantissa.
+    bits = (codes & 127).float()
+    exponent = (bits / 8).floor().clamp(min=1)
+    size = (bits - 8 * exponent + 8) * torch.exp2(exponent - 10)
+    return torch.where(codes > 127, -size, size).masked_fill(bits == 127, float("nan"))
+
+
 def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
     """`2 ** (exponent - 127)`, made by putting it in the exponent bits of a float32."""
+    if torch.compiler.is_exporting():
+        return torch.exp2(exponent.float() - 127)
     return (exponent.int() << 23).view(torch.float32)
 
 
@@ -25,7 +37,7 @@ class MXFP8(sk.Wrapper):
     value_dtype: torch.dtype = torch.float32
 
     def materialize(self) -> torch.Tensor:
-        values = self.codes.view(torch.float8_e4m3fn).float() * power_of_two(self.exponent)
+        values = as_floats(self.codes) * power_of_two(self.exponent)
         return values.flatten(-2).to(self.value_dtype)
 
     @classmethod

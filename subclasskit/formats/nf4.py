@@ -29,7 +29,9 @@ class NF4(sk.Wrapper):
     group_size: int = 32
 
     def materialize(self) -> torch.Tensor:
-        levels = self.scale.new_tensor(LEVELS)[unpack(self.packed).int()]
+        # ONNX takes only 64-bit indices.
+        index = torch.int64 if torch.compiler.is_exporting() else torch.int32
+        levels = self.scale.new_tensor(LEVELS)[unpack(self.packed).to(index)]
         return (levels * self.scale).flatten(-2)
 
     @classmethod

@@ -19,6 +19,7 @@ from ..errors import ArgumentError
 from ..parameters import annotations_of, apply_annotations, following
 from ..parameters.annotations import DETACHED, HOST_KEYS, STRIPPED, UNSET, Annotations, set_class
 from ..parameters.class_cache import class_for, parts_of
+from ..wrappers import is_wrapper
 from .select import ModuleT, require_module
 from .state_dict_hooks import LoadFollowing, save_following
 
@@ -68,6 +69,7 @@ class PreservedParameters(dict[str, Any]):
             if callers.called_by_functional_call():
                 self._lend(name, new)
             else:
+                new = self._converted(name, new)
                 self._replace(name, new)
         super().__setitem__(name, new)
 
@@ -109,6 +111,13 @@ class PreservedParameters(dict[str, Any]):
     def _remember(self, name: str) -> None:
         if not torch.compiler.is_dynamo_compiling() and (held := self._annotations_for(name)):
             self.waiting[name] = held
+
+    def _converted(self, name: str, new: Any) -> Any:
+        """The dense values that accelerate gives to a wrapper's class are encoded like the old."""
+        made = new._sk_in_place_of(self.get(name)) if is_wrapper(new) else new
+        if made is not new:
+            vars(made)[UNSET] = frozenset()
+        return made
 
     def _replace(self, name: str, new: Any) -> None:
         if not isinstance(new, nn.Parameter):
@@ -205,7 +214,7 @@ def _warn_of_zeros(new: torch.Tensor, names: Iterable[str], key: str) -> None:
             warn_once(
                 ("following field without values", key, name),
                 f"{key} has left the meta device with its values, but {key}.{name} has none and "
-                "is filled with zeros. Set it, or load it with load_state_dict.",
+                "is filled with zeros. Unless the checkpoint has it, set it yourself.",
             )
 
 

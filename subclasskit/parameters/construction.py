@@ -76,6 +76,8 @@ def construct(
     """
     parts = parts_of(cls)
     data, requires_grad, given = split_arguments(cls, args, kwargs)
+    if by_accelerate and parts.host is not None and registry.kind_of(parts.host) == "wrapper":
+        data = parts.host(data, requires_grad=requires_grad)
     out = new_parameter(cls.__name__, data, requires_grad)
     inherited = parts_of(type(out)).field_names
     # `type(p)(data, **p.__dict__)` also passes the state of the tensor class.

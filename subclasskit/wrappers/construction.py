@@ -155,6 +155,7 @@ def _check_values(spec: WrapperSpec, values: Mapping[str, Any]) -> None:
     for path, value in values.items():
         if path in spec.hidden or path in spec.containers:
             continue
+        spec.has_held_wrappers |= isinstance(value, WrapperBase)
         field, name = spec.field(field_of(path)), f"{spec.name}.{path}"
         if not (field.is_tensor or field.container):
             if _is_or_lists_tensor(list(value.values()) if isinstance(value, dict) else value):

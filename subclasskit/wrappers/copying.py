@@ -64,6 +64,7 @@ def wrapper_from_state(
     spec: WrapperSpec = cls._sk_spec  # type: ignore[attr-defined]
     absent = [field.name for field in spec.non_persistent if field.name in left_out]
     values = _completed(spec, parts.values, absent)
+    spec.has_held_wrappers |= any(isinstance(value, WrapperBase) for value in values.values())
     if spec.encoded != bool(form):
         other = "propagating" if spec.companions else "transparent"
         was, now = ("encoded", other) if form else ("transparent or propagating", "encoded")

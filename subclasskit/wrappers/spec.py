@@ -72,6 +72,8 @@ class WrapperSpec:
         self.changes_device = False
         # Whether ranks that each write to a copy have to draw the same numbers as they encode.
         self.seeds_from_value = False
+        # Whether an instance has been given a wrapper for a field.
+        self.has_held_wrappers = False
 
         self.hooks = frozenset(name for name in get_args(Hook) if hasattr(cls, name))
         self.runs_operators = issubclass(cls, OperatorRunner)

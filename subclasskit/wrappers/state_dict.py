@@ -44,9 +44,19 @@ def watch_modules() -> None:
 
 def _on_registration(module: nn.Module, name: str, tensor: Tensor | None) -> None:
     # An entry that `load_state_dict(assign=True)` puts in the place of a plain tensor.
-    if isinstance(tensor, WrapperBase) and any(w.__dict__.get(LEFT_OUT) for w in _layers(tensor)):
-        set_data_from(tensor, _changed(tensor, None, functools.partial(_filled, name)))
+    if isinstance(tensor, WrapperBase) and is_incomplete(tensor):
+        set_data_from(tensor, filled(tensor, None, name))
     add_hooks(module, tensor)
+
+
+def is_incomplete(entry: Tensor) -> bool:
+    """Whether a state dict has left out any of its fields."""
+    return any(w.__dict__.get(LEFT_OUT) for w in _layers(entry))
+
+
+def filled(entry: Any, own: Tensor | None, name: str) -> WrapperBase:
+    """`entry` with those fields taken from `own`, or else from their defaults."""
+    return _changed(entry, own, functools.partial(_filled, name))
 
 
 def _layers(t: object) -> Iterator[WrapperBase]:

@@ -44,14 +44,15 @@ class Wrapper(WrapperBase):
     __deepcopy__ = copying.deep_copy
 
     def __new__(cls, /, *args: Any, **kwargs: Any) -> Any:
+        if "_sk_spec" in vars(cls):
+            if "requires_grad" in kwargs and _is_remaking(args, kwargs):
+                return cls._sk_remade(*args, **kwargs)
+            if _compat.is_exporting():
+                return cls._sk_record_construction(args, kwargs)
         return construct(cls, args, kwargs)
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        if _compat.is_exporting():
-            # A graph cannot hold None as an argument of a constructor.
-            unset = [field.name for field in self._sk_fields if field.default is None]
-            given = {k: v for k, v in kwargs.items() if v is not None or k not in unset}
-            _compat.export_construction(self, args, given)
+        """`__new__` does the work."""
 
     @classmethod
     def implements(cls, *ops: Any, differentiable: bool = False) -> Callable[[F], F]:
@@ -141,9 +142,19 @@ class Wrapper(WrapperBase):
         return core
 
     def data_ptr(self) -> Any:
-        if self.is_cuda and is_encoded(unwrap_transparent(self)):
-            return _NoPointer(self)
-        return self._sk_memory("data_ptr()").data_ptr()
+        core = unwrap_transparent(self)
+        return _NoPointer(self) if isinstance(core, WrapperBase) else core.data_ptr()
+
+    def storage(self) -> Any:
+        # safetensors asks this of a tensor whose `untyped_storage` has no pointer.
+        core = unwrap_transparent(self)
+        if isinstance(core, WrapperBase):
+            raise DispatchError(
+                f"{core._sk_spec.name} has fields in place of one storage, so safetensors cannot "
+                "write it as one tensor.\nUse sk.save, or pass safe_serialization=False to "
+                "accelerate."
+            )
+        return Tensor.storage(self)
 
     def const_data_ptr(self) -> int:
         return self._sk_memory("const_data_ptr()").const_data_ptr()  # type: ignore[attr-defined]
@@ -179,10 +190,16 @@ class Wrapper(WrapperBase):
         return f"Parameter({text})" if isinstance(self, torch.nn.Parameter) else text
 
 
-class _NoPointer:
-    """The `data_ptr()` of an encoded wrapper on CUDA, which raises when it is used as a number.
+def _is_remaking(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether a call is `type(p)(value, requires_grad=...)`, perhaps with `**p.__dict__`."""
+    is_value = len(args) == 1 and isinstance(args[0], Tensor)
+    return is_value and (len(kwargs) == 1 or _compat.PARAMETER_FLAG in kwargs)
 
-    An RNN puts the pointers of its weights in a set after each move, before any operator runs.
+
+class _NoPointer:
+    """The `data_ptr()` of a wrapper with no memory of its own. It raises when used as a number.
+
+    To find ties, an RNN on CUDA puts its weights' pointers in a set, and accelerate in a dict.
     """
 
     def __init__(self, w: Wrapper) -> None:

@@ -47,6 +47,9 @@ class WrapperBase(Tensor, WrapperTensor):
     # The names of the fields again, for the compiler. Empty where they are not read as they lie.
     _sk_names: ClassVar[tuple[str, ...]]
     _sk_torch_function: ClassVar[Callable[..., Any]]
+    # What a call of the class does for accelerate, and under `torch.export`.
+    _sk_remade: ClassVar[Callable[..., Any]]
+    _sk_record_construction: ClassVar[Callable[..., Any]]
     # True on the instance that `__post_init__` and shape inference run the user's code on.
     _sk_under_construction: bool = False
     # On a lazy view, the metadata of its base, which is the value that the fields encode.
@@ -65,6 +68,10 @@ class WrapperBase(Tensor, WrapperTensor):
 
     def _sk_unwrap_transparent(self) -> Tensor:
         return unwrap_transparent(self)
+
+    def _sk_in_place_of(self, old: Tensor | None) -> Tensor:
+        """What a preserved module holds when it is given this wrapper for its parameter `old`."""
+        return self
 
     def _sk_before_dict_assignment(self, incoming: dict[str, Any]) -> None:
         """Called just before `self.__dict__ = incoming`, for an extension to override."""

@@ -1,6 +1,7 @@
-"""Wrappers under the compiler, `swap_tensors`, cuDNN, `DataParallel` and `torch.distributed`."""
+"""Wrappers under the compiler, export, accelerate, cuDNN and the other parts of torch."""
 
 from . import (
+    accelerate,
     checkpoint,
     collectives,
     compile,
@@ -8,6 +9,7 @@ from . import (
     data_loader,
     data_parallel,
     export_constants,
+    export_parameters,
     flattening,
     fsdp,
     kernels,
@@ -18,6 +20,7 @@ from . import (
 )
 
 __all__ = [
+    "accelerate",
     "checkpoint",
     "collectives",
     "compile",
@@ -25,6 +28,7 @@ __all__ = [
     "data_loader",
     "data_parallel",
     "export_constants",
+    "export_parameters",
     "flattening",
     "fsdp",
     "kernels",

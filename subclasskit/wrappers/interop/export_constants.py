@@ -47,9 +47,7 @@ def _in_graph(t: Any) -> Any:
         values[name] = _in_graph(inner) if is_wrapper(inner) else torch.ops.aten.alias(inner)
     values = nested(spec, values)
     given = {field.name: values[field.name] for field in spec.fields if field.init}
-    # The function mode that records a construction is not active while its own call is handled.
-    with _compat.export_function_mode():
-        again = spec.cls(**given)
+    again = spec.cls(**given)
     if t._sk_base is not None or (again.dtype, again.stride()) != (t.dtype, t.stride()):
         raise DispatchError(
             f"torch.export met a {spec.name} attribute that is a view or a cast, which its fields "

@@ -205,7 +205,7 @@ def test_data_keeps_the_companion_or_raises():
     assert_close(x.valid, other.valid)
     x.data = plain
     assert_close((x.value, x.valid), (plain, torch.ones_like(plain, dtype=torch.bool)))
-    for raw in (x.data_ptr, x.__dlpack__):
+    for raw in (lambda: int(x.data_ptr()), x.__dlpack__):
         with pytest.raises(sk.SubclassError, match="would drop `valid`"):
             raw()
 

@@ -1,0 +1,1 @@
+"""Wrappers in the files of `torch.export`."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import inspect
 import sys
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -129,7 +128,7 @@ def enable_python_dispatch() -> Any:
 def redispatch_function(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
     """Runs the body of a torch function. The calls that a Python body makes are still seen."""
     # A method of `Tensor` would come back for ever, through its call to `super()`.
-    if inspect.isfunction(function) and function.__module__ != TENSOR_MODULE:
+    if type(function) is FunctionType and function.__module__ != TENSOR_MODULE:
         if redispatch := getattr(torch.overrides, "redispatch_function", None):
             return redispatch(function, types, args, kwargs)
         if body := _without_its_override_check(function):

@@ -19,11 +19,11 @@ Call = tuple[OpSchema | None, Args, Kwargs]
 
 
 class Shortcut(NamedTuple):
-    rule: Rule
     schema: OpSchema
-    # Where the call's one wrapper is. It may be a lazy view, which the rule must not get.
+    # Where the call's one wrapper is. It may be a lazy view, which a rule must not get.
     position: int
-    defaults: Args
+    # The rules to try in turn, each with the defaults that it takes after the call's arguments.
+    rules: tuple[tuple[Rule, Args], ...]
 
 
 # Python's operators, with whether the operands are swapped.
@@ -57,7 +57,7 @@ def clear_caches() -> None:
 
 @functools.cache
 def find_shortcut(function: Any, *types: type) -> Shortcut | None:
-    """The only rule for a call with arguments of these types, if the types decide that."""
+    """The rules for a call with arguments of these types, if the types decide that."""
     ours = [(i, cls._sk_spec) for i, cls in enumerate(types) if issubclass(cls, WrapperBase)]
     if len(ours) != 1 or not all(issubclass(cls, Tensor | None) for cls in types):
         return None
@@ -69,20 +69,22 @@ def find_shortcut(function: Any, *types: type) -> Shortcut | None:
     schema, bound, named = match(function, args, {}) or (None, (), {})
     if schema is None or spec.transparent or _candidates(function)[1]:
         return None
-    if not schema.decompose or schema.is_view or schema.written:
+    if schema.is_view or schema.written:
         return None
     classes = tuple(spec.cls if i == position else cls for i, cls in enumerate(types))
-    rules = [rule for group in RULES.ranked(schema.op, classes) for rule in group]
-    if len(rules) != 1 or rules[0].differentiable:
-        return None
-    try:
-        bound, named = arguments_for(rules[0], schema, bound, named)
-    except DispatchError:
-        # The rule does not take one of the arguments, which `try_rules` reports with its value.
-        return None
-    if named or len(bound) < len(args):
-        return None
-    return Shortcut(rules[0], schema, position, bound[len(args) :])
+    rules = []
+    for rule, *rivals in RULES.ranked(schema.op, classes):
+        if rivals or not is_above_autograd(schema.op, rule):
+            return None
+        try:
+            given, by_name = arguments_for(rule, schema, bound, named)
+        except DispatchError:
+            # It does not take one of the arguments, which `try_rules` reports with its value.
+            return None
+        if by_name or len(given) < len(args):
+            return None
+        rules.append((rule, given[len(args) :]))
+    return Shortcut(schema, position, tuple(rules)) if rules else None
 
 
 @functools.cache

@@ -143,11 +143,13 @@ def call_rule(rule: Rule, schema: OpSchema | None, args: Args, kwargs: Kwargs) -
         if not hasattr(error, "__notes__"):
             error.add_note(f"Does {rule} call its own operator? To decline, return NotImplemented.")
         raise
-    if out is None and schema is not None and None in schema.returned:
+    if type(out) is Tensor or schema is None:
+        return out
+    if out is None and None in schema.returned:
         raise DispatchError(
             f"{schema.op} got None from {rule}.\nReturn the result, or NotImplemented to decline."
         )
-    return out if type(out) is Tensor or schema is None else _independent(schema, args, kwargs, out)
+    return _independent(schema, args, kwargs, out)
 
 
 def _run_rule(
@@ -162,7 +164,7 @@ def _run_rule(
     try:
         if schema is not None and schema.written:
             return _run_write(schema, args, kwargs, functools.partial(fn, *given, **named))
-        return fn(*given, **named)
+        return fn(*given, **named) if named else fn(*given)
     finally:
         running.call = outer
 

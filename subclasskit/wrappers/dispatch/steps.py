@@ -44,16 +44,24 @@ Run = Callable[[WrapperSpec, OpSchema, Args, Kwargs], Any]
 
 
 def cached_rule(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
-    """Calls the rule that the types alone select. Inference runs this, so it avoids every call."""
+    """Calls the rules that the types alone select. Inference runs this, so it avoids every call."""
     short = None if kwargs else find_shortcut(function, *map(type, args))
-    if not short or args[short.position]._sk_base is not None or not _compat.is_plain_eager(args):
+    if short is None:
         return NotImplemented
-    # As inside dispatch, the rule's own operators skip autograd's bookkeeping.
-    with _compat.AutoDispatchBelowADInplaceOrView():
-        out = call_rule(short.rule, short.schema, (*args, *short.defaults), kwargs)
-    track_fields(args)
-    # It is the only rule, so once it has declined there is none left to try.
-    return redispatch(function, types, args, kwargs) if out is NotImplemented else out
+    schema, position, rules = short
+    if args[position]._sk_base is not None or not _compat.is_plain_eager(args):
+        return NotImplemented
+    for rule, defaults in rules:
+        if rule.differentiable:
+            out = call_rule(rule, schema, (*args, *defaults), kwargs)
+        else:
+            # As inside dispatch, the rule's own operators skip autograd's bookkeeping.
+            with _compat.AutoDispatchBelowADInplaceOrView():
+                out = call_rule(rule, schema, (*args, *defaults), kwargs)
+            track_fields(args)
+        if out is not NotImplemented:
+            return out
+    return redispatch(function, types, args, kwargs)
 
 
 def function_rule(function: Any, types: Any, given: Args, named: Kwargs) -> Any:

@@ -67,5 +67,5 @@ def _rebuild(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     return function(*args, **kwargs)
 
 
-register_steps(Step("export constant", ABOVE, _reads_values, _rebuild), before="cached rule")
+register_steps(Step("export constant", ABOVE, _reads_values, _rebuild), before="function rule")
 extend_wrapper(__hash__=_hash)

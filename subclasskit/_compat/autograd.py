@@ -67,9 +67,12 @@ def in_autocast_block() -> bool:
     return torch.autocast_decrement_nesting() > 0
 
 
-def enable_view_tracking() -> Any:
-    """Inside dispatch, lets a view share the version counter of its base again."""
-    return torch._C._SetExcludeDispatchKeyGuard(DispatchKey.ADInplaceOrView, False)
+# A block that, inside dispatch, lets a view share the version counter of its base again.
+enable_view_tracking: Callable[[], Any] = bind(
+    lambda: functools.partial(
+        torch._C._SetExcludeDispatchKeyGuard, DispatchKey.ADInplaceOrView, False
+    )
+)
 
 
 def sequence_nr(node: Any) -> int:

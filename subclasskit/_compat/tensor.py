@@ -33,12 +33,17 @@ def move_storage_to_meta(t: torch.Tensor, nbytes: int) -> None:
     torch._C.TensorBase.untyped_storage(t).resize_(nbytes)
 
 
-def strided_alias(t: torch.Tensor, cls: type, shape: Any, stride: Any, offset: int) -> Any:
-    """An instance of `cls` with the storage, device and dtype of `t`, and no Python state."""
+def strided_alias(t: torch.Tensor, cls: type, *layout: Any) -> Any:
+    """An instance of `cls` with the storage, device and dtype of `t`, and no Python state.
+
+    `layout` is its sizes, strides and offset, if those are not to be the same.
+    """
     with DisableTorchDispatch(), torch._C.DisableTorchFunction():
         alias = make_subclass(cls, t)
+        if not layout:
+            return alias
         with AutoDispatchBelowADInplaceOrView():
-            return alias.as_strided_(shape, stride, offset)
+            return alias.as_strided_(*layout)
 
 
 def set_storage(t: torch.Tensor, storage: torch.UntypedStorage) -> None:

@@ -26,7 +26,21 @@ _UPDATES_STATISTICS = frozenset(
     }
 )
 
-_SIMPLE = ("add", "sub", "mul", "div", "neg", "sqrt", "relu", "lerp", "addcmul", "addcdiv", "mm")
+_SIMPLE = (
+    *("add", "sub", "mul", "div", "neg", "sqrt", "lerp", "addcmul", "addcdiv", "mm", "addmm"),
+    *("sum", "mean", "relu", "threshold_backward", "gelu", "gelu_backward"),
+    *("native_layer_norm", "native_layer_norm_backward", "_softmax", "_softmax_backward_data"),
+)
+
+# torch's Python bindings reach these overloads with the same arguments, and without boxing them.
+_BINDINGS: dict[str, Any] = {
+    f"aten.{name}.{overload}": getattr(torch.Tensor, name)
+    for overload, names in {
+        "Tensor": "add add_ sub sub_ mul mul_ div div_",
+        "default": "mm view t detach",
+    }.items()
+    for name in names.split()
+}
 
 _FOREACH_PREFIXES = (
     "aten::_foreach_",
@@ -59,6 +73,8 @@ class OpSchema:
         arguments = parsed.arguments
         self.op = op
         self.call = _compat.raw_call(op)
+        # The same, for a call whose first argument is a plain tensor.
+        self.call_plain = _BINDINGS.get(str(op), self.call)
         self.qualified_name: str = parsed.name
         self.name: str = parsed.name.partition("::")[2]
         self.decompose = _compat.composite_kernel(op)
@@ -82,11 +98,13 @@ class OpSchema:
         self.updates_statistics = parsed.name in _UPDATES_STATISTICS
         self.changes_metadata = torch.Tag.inplace_view in op.tags
         self.is_view = not writes and any(r.alias_info is not None for r in parsed.returns)
-        # Whether its kernel surely makes no lazily conjugated or negated tensor of its own.
+        # Whether its kernel surely makes no lazily conjugated or negated tensor of its own, and
+        # gives a strided result for strided operands.
         out_of_place = parsed.name.removeprefix("aten::").removesuffix("_")
         self.is_simple = self.is_view or out_of_place in _SIMPLE
 
         self.returns_tensors = any("Tensor" in str(r.type) for r in parsed.returns)
+        self.returns_one_tensor = [str(r.type) for r in parsed.returns] == ["Tensor"]
         # For each result, the name of the argument that it hands back, if it is one.
         self.returned = tuple(self._handed_back(r.alias_info, writes) for r in parsed.returns)
 
@@ -113,7 +131,7 @@ class OpSchema:
             "training" not in self.names or self.get("training", args, kwargs)
         ):
             names += ("running_mean", "running_var")
-        return tensors_in([self.get(name, args, kwargs) for name in names])
+        return tensors_in(*[self.get(name, args, kwargs) for name in names]) if names else []
 
 
 # Keyed by identity because an overload hashes in Python; its schema keeps it alive.

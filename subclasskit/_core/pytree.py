@@ -96,9 +96,11 @@ def tensors_in(*values: Any) -> list[torch.Tensor]:
     found = []
     for node in values:
         kind = type(node)
-        if kind in _SCALARS:
+        if kind is Tensor:
+            found.append(node)
+        elif kind in _SCALARS:
             continue
-        if kind is tuple or kind is list:
+        elif kind is tuple or kind is list:
             found += tensors_in(*node)
         elif kind is dict:
             found += tensors_in(*node.values()) if node else ()
@@ -115,9 +117,9 @@ def map_tensors(fn: Callable[[Tensor], Any], tree: Any) -> Any:
     if kind in _SCALARS:
         return tree
     if kind is tuple or kind is list:
-        return kind([map_tensors(fn, item) for item in tree])
+        return kind([fn(t) if isinstance(t, Tensor) else map_tensors(fn, t) for t in tree])
     if kind is dict:
-        return {key: map_tensors(fn, item) for key, item in tree.items()}
+        return {key: map_tensors(fn, item) for key, item in tree.items()} if tree else {}
     if isinstance(tree, Tensor):
         return fn(tree)
     # Any other container may be a user's object with state, so it is copied only if it must be.

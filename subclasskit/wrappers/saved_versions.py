@@ -56,7 +56,7 @@ class SavedVersions:
             self.statics[name] = (self.last, old)
 
 
-def track_fields(args: Args, *, check: bool = True) -> None:
+def track_fields(args: Args, check: bool = True) -> None:
     """Called after each use of the wrappers among `args`, as a rule may first update a field."""
     node = _compat.current_autograd_node() if check else None
     recorded = _compat.is_building_node(args)

@@ -34,32 +34,70 @@ from .wrapper_base import (
 Tensor = torch.Tensor
 
 
-def unwrap_and_run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    """Nearly every operator comes through here, so this makes no call that it can avoid."""
-    name = spec.inner
-    found: list[WrapperBase] = []
-    if schema.has_tensor_lists or schema.has_out:
-        inner_args, inner_kwargs = _unwrap(spec, (args, kwargs), found)
-    else:
-        inner_args, inner_kwargs = [], kwargs and _unwrap(spec, kwargs, found)
-        for arg in args:
-            if isinstance(arg, WrapperBase) and arg._sk_spec is spec:
-                found.append(arg)
-                arg = arg.__dict__[name]
-            inner_args.append(arg)
+def unwrap_plain(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    """`unwrap_and_run` for wrappers around plain tensors, which have the same static fields.
 
-    first = found[0]
-    statics: Mapping[str, Any] = first.__dict__
-    if spec.static_names:
-        for other in found[1:]:
-            theirs = other.__dict__
-            for static in spec.static_names:
-                if statics[static] is not theirs[static]:
-                    statics = merged_statics(found, schema.op)
-                    break
+    Nearly every operator comes through here, so this makes no call that it can avoid.
+    """
+    name, names, first, inner_args = spec.inner, spec.static_names, None, []
+    call, strided = schema.call_plain, schema.is_simple
+    for arg in args:
+        if type(arg) is spec.cls or isinstance(arg, WrapperBase):
+            state = arg.__dict__
+            if first is None:
+                first = state
             else:
-                continue
-            break
+                for static in names:
+                    if state[static] is not first[static]:
+                        return NotImplemented
+            arg = state[name]
+            if type(arg) is not Tensor:
+                return NotImplemented
+        elif isinstance(arg, Tensor):
+            strided = False
+            if first is None and type(arg) is not Tensor:
+                call = schema.call
+        elif first is None:
+            call = schema.call
+        inner_args.append(arg)
+    if first is None:
+        return NotImplemented
+    if schema.is_view:
+        # The tensor inside the view is to share the version counter of that inside the base.
+        with _compat.enable_view_tracking():
+            out = call(*inner_args, **kwargs)
+    elif schema.is_simple:
+        out = call(*inner_args, **kwargs) if kwargs else call(*inner_args)
+    else:
+        with _compat.enable_conj_neg_keys():
+            out = call(*inner_args, **kwargs)
+    if schema.written:
+        return args[0]
+    if type(out) is not Tensor or not (strided or can_wrap(out)):
+        return rewrapped(spec, out, first, ())
+    w = _compat.make_subclass(spec.cls, out)
+    state = w.__dict__
+    state[name] = out
+    for static in names:
+        state[static] = first[static]
+    return w
+
+
+def takes_plain(schema: OpSchema) -> bool:
+    """Whether each tensor is a positional argument, and a write is to the first and returns it."""
+    kinds = schema.types[len(schema.positional) :]
+    if schema.has_tensor_lists or schema.changes_metadata or any("Tensor" in k for k in kinds):
+        return False
+    if schema.is_view:
+        return schema.returns_one_tensor and sum("Tensor" in k for k in schema.types) == 1
+    return not schema.written or schema.written == schema.returned == schema.names[:1]
+
+
+def unwrap_and_run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+    found: list[WrapperBase] = []
+    inner_args, inner_kwargs = _unwrap(spec, args, found), kwargs and _unwrap(spec, kwargs, found)
+    first = found[0]
+    statics = merged_statics(found, schema.op) if spec.static_names else first.__dict__
 
     if schema.changes_metadata and first is args[0]:
         # Other wrappers, and the user, may hold the same inner tensor.
@@ -140,6 +178,8 @@ def merged_statics(wrappers: Sequence[WrapperBase], op: object) -> Mapping[str, 
     w: Any = wrappers[0]
     spec = w._sk_spec
     for other in wrappers[1:]:
+        if all(w.__dict__[name] is other.__dict__[name] for name in spec.static_names):
+            continue
         ours, theirs = static_fields(w), static_fields(other)
         name = next((n for n in ours if not fields.equal(ours[n], theirs[n])), None)
         if name is None:

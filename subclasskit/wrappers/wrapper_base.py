@@ -35,8 +35,9 @@ class TensorMeta(NamedTuple):
 
 
 def meta_of(t: Tensor) -> TensorMeta:
-    offset: Any = t.storage_offset()
-    return TensorMeta(t.shape, t.stride(), t.dtype, t.device, offset, t.is_conj(), t.is_neg())
+    # A named tuple's own constructor takes as long as reading these.
+    values = t.shape, t.stride(), t.dtype, t.device, t.storage_offset(), t.is_conj(), t.is_neg()
+    return tuple.__new__(TensorMeta, values)
 
 
 class WrapperBase(Tensor, WrapperTensor):
@@ -112,8 +113,11 @@ def is_lazy_view(value: object) -> TypeGuard[WrapperBase]:
 def field_values(w: WrapperBase) -> dict[str, Any]:
     """All the fields as the wrapper holds them, with containers taken apart."""
     state, spec = w.__dict__, w._sk_spec
-    names = all_paths(spec, state) if spec.containers else spec.names
-    return {name: state[name] for name in names}
+    # Here and below, a comprehension would cost as much again for its frame.
+    values = {}
+    for name in all_paths(spec, state) if spec.containers else spec.names:
+        values[name] = state[name]
+    return values
 
 
 def declared_values(w: WrapperBase) -> dict[str, Any]:
@@ -135,8 +139,11 @@ def declared_statics(w: WrapperBase) -> dict[str, Any]:
 def tensor_fields(w: WrapperBase) -> dict[str, Tensor]:
     """Each tensor by its path, which for an item of a container is such as `factors.0`."""
     state, spec = w.__dict__, w._sk_spec
-    paths = tensor_paths(spec, state) if spec.containers else spec.tensor_names
-    return {path: state[path] for path in paths if state[path] is not None}
+    held = {}
+    for path in tensor_paths(spec, state) if spec.containers else spec.tensor_names:
+        if (field := state[path]) is not None:
+            held[path] = field
+    return held
 
 
 def attributes_of(w: WrapperBase) -> dict[str, Any]:
@@ -177,6 +184,8 @@ def wrap_like(t: Tensor, layers: list[WrapperBase]) -> Tensor:
 def is_traced(t: Tensor) -> bool:
     """Whether `t` is made of fake tensors, as it is while the compiler traces."""
     while isinstance(t, WrapperBase):
+        if type(t.__dict__.get(t._sk_spec.inner)) is Tensor:
+            return False
         t = next(iter(tensor_fields(t).values()))
     return _compat.is_fake(t)
 
@@ -294,14 +303,20 @@ def view_base(w: WrapperBase) -> WrapperBase:
     return w if w._sk_base is None else make_wrapper(w._sk_spec, w._sk_base, field_values(w))
 
 
-def make_view(w: WrapperBase, meta: TensorMeta, base: TensorMeta | None) -> WrapperBase:
-    """A view of an encoded wrapper: its fields under this metadata, and lazy if `base` is given."""
-    if meta.dtype != w.dtype or "_sk_storage" in w.__dict__ or not _has_meta_storage(w):
-        return as_view_of(make_wrapper(w._sk_spec, meta, field_values(w), base), w)
-    view = _alias(w, w._sk_spec.cls, meta)
-    view.__dict__.update(field_values(w))
+def make_view(w: WrapperBase, meta: TensorMeta | None, base: TensorMeta | None) -> WrapperBase:
+    """A view of an encoded wrapper: its fields under this metadata, or else under its own.
+
+    It is lazy if `base` is given.
+    """
+    spec, values = w._sk_spec, field_values(w)
+    recast = meta is not None and meta.dtype != w.dtype
+    on_meta = w.is_cpu and Tensor.untyped_storage(w).device != _CPU
+    if recast or not on_meta or "_sk_storage" in w.__dict__:
+        return as_view_of(make_wrapper(spec, meta or meta_of(w), values, base), w)
+    view = _alias(w, spec.cls, meta)
     if base is not None:
-        view.__dict__["_sk_base"] = base
+        values["_sk_base"] = base
+    view.__dict__.update(values)
     return view
 
 
@@ -337,7 +352,9 @@ def _has_meta_storage(t: Tensor) -> bool:
     return isinstance(t, WrapperBase) and t.is_cpu and t.untyped_storage().device != _CPU
 
 
-def _alias(t: Tensor, cls: type, meta: TensorMeta) -> WrapperBase:
+def _alias(t: Tensor, cls: type, meta: TensorMeta | None) -> WrapperBase:
+    if meta is None:
+        return _compat.strided_alias(t, cls)
     alias = _compat.strided_alias(t, cls, meta.shape, meta.stride, meta.offset)
     _compat.set_conj(alias, meta.conj)
     _compat.set_neg(alias, meta.neg)

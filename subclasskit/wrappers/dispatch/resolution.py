@@ -6,6 +6,7 @@ to a class and an operator are found once, and kept in the class's `routes`.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -18,15 +19,15 @@ from ..._core.rules import name_of
 from ..._core.type_errors import pending, raise_swallowed, record
 from ...errors import DispatchError
 from ..companions import carrier, inner_classes
-from ..encoded import fallback, rowwise_ops, rowwise_writes, structural_ops
+from ..encoded import fallback, rowwise_ops, rowwise_writes, structural_ops, views
 from ..encoded.locking import Claim
 from ..propagating import moves
 from ..propagating.decomposition import refuse, refuse_other_class
 from ..saved_versions import track_fields
 from ..spec import LINEAR, PRODUCTS, RULES, WrapperSpec, clear_routes
-from ..transparent import order_of, unwrap_and_run
+from ..transparent import order_of, takes_plain, unwrap_and_run, unwrap_plain
 from ..wrapper_base import WrapperBase, inner_of, is_encoded, is_traced, is_wrapper, tensor_fields
-from . import steps
+from . import dense_linear, steps
 from .overload_matching import is_composite, may_have_rule
 from .rule_call import core_decomposition, dispatch_hook, linear_rule, operator_rule
 from .steps import Run
@@ -39,6 +40,8 @@ ABOVE = "above autograd"
 EARLY, FAST = "early", "fast"
 # These are asked of the class that `_choose_class` picks among the operands.
 GENERAL = "general"
+# What `applies` gives for a step that only has a use where the class meets another.
+IF_MIXED = "if mixed"
 _BACKWARD = torch.Tensor.backward
 
 
@@ -52,14 +55,16 @@ class Step(NamedTuple):
     reorders: bool = False
 
 
-class Route(NamedTuple):
+@dataclasses.dataclass(frozen=True, slots=True)
+class Route:
     """The `run` of each step that applies to one class and one operator."""
 
     schema: OpSchema
     early_and_fast: tuple[Run, ...]
     early: tuple[Run, ...]
     general: tuple[Run, ...]
-    # The general steps again, for a call in which two transparent classes meet.
+    # The general steps again, for where classes meet, and where two transparent ones do.
+    general_mixed: tuple[Run, ...]
     general_outermost: tuple[Run, ...]
 
 
@@ -73,22 +78,33 @@ def _only_unwraps(spec: WrapperSpec, schema: OpSchema) -> bool:
     return spec.transparent and not special and not _is_customized(spec, schema)
 
 
+def _may_be_plain(spec: WrapperSpec, schema: OpSchema) -> bool:
+    special = spec.runs_operators or (schema.is_view and spec.has_rules)
+    return _only_unwraps(spec, schema) and takes_plain(schema) and not special
+
+
 def _is_plain_update(spec: WrapperSpec, schema: OpSchema) -> bool:
     plain = spec.transparent and not (spec.has_rules or spec.runs_operators)
     return plain and schema.is_foreach and not schema.returned
 
 
-def _tries_rules(spec: WrapperSpec, schema: OpSchema) -> bool:
+def _only_aliases(spec: WrapperSpec, schema: OpSchema) -> bool:
+    return spec.encoded and schema.op in views.ALIASES and not spec.has_rule(schema.op)
+
+
+def _tries_rules(spec: WrapperSpec, schema: OpSchema, key: object) -> object:
+    if spec.transparent:
+        return RULES.rules(key) and spec.has_rule_or_linear(schema.op)
     # Encoded classes are not unwrapped one by one, so the rules of all of them compete at once.
-    return not spec.transparent or spec.has_rule_or_linear(schema.op)
+    return spec.has_rule(key) or (RULES.rules(key) and IF_MIXED)
 
 
 def _may_find_rule(spec: WrapperSpec, schema: OpSchema) -> object:
-    return RULES.rules(schema.op) and _tries_rules(spec, schema)
+    return _tries_rules(spec, schema, schema.op)
 
 
 def _may_be_linear(spec: WrapperSpec, schema: OpSchema) -> object:
-    return id(schema.op) in PRODUCTS and RULES.rules(LINEAR) and _tries_rules(spec, schema)
+    return id(schema.op) in PRODUCTS and _tries_rules(spec, schema, LINEAR)
 
 
 def _has_hook(spec: WrapperSpec, schema: OpSchema) -> bool:
@@ -109,14 +125,17 @@ STEPS: tuple[Step, ...] = (
     Step("redispatch",     ABOVE,   lambda c, op: True,                  steps.redispatch),
     Step("metadata",       EARLY,   steps.is_metadata,                   steps.metadata),
     Step("fast foreach",   FAST,    _is_plain_update,                    steps.foreach_in_place),
+    Step("plain unwrap",   FAST,    _may_be_plain,                       unwrap_plain),
     Step("fast unwrap",    FAST,    _only_unwraps,                       unwrap_and_run),
+    Step("fast view",      FAST,    _only_aliases,                       views.lazy_view),
     Step("split foreach",  GENERAL, lambda c, op: op.is_foreach,         steps.split_foreach),
     Step("rule",           GENERAL, _may_find_rule,                      operator_rule, True),
     Step("linear rule",    GENERAL, _may_be_linear,                      linear_rule, True),
     Step("autocast copy",  GENERAL, steps.is_cast_for_rules,             steps.autocast_copy),
     Step("row operator",   GENERAL, rowwise_ops.applies,                 rowwise_ops.run),
     Step("row write",      GENERAL, rowwise_writes.applies,              rowwise_writes.run),
-    Step("structural",     GENERAL, lambda c, op: c.encoded,             structural_ops.run),
+    Step("structural",     GENERAL, structural_ops.applies,              structural_ops.run),
+    Step("dense linear",   GENERAL, dense_linear.applies,                dense_linear.prepare),
     Step("decomposition",  GENERAL, lambda c, op: op.decompose,          steps.decompose),
     Step("other class",    GENERAL, lambda c, op: c.companions,          refuse_other_class),
     Step("dispatch hook",  GENERAL, _has_hook,                           dispatch_hook, True),
@@ -151,13 +170,14 @@ def _new_route(spec: WrapperSpec, op: Any) -> Route:
     early, fast, general = (_filtered(spec, schema, stage) for stage in (EARLY, FAST, GENERAL))
     if schema.is_view and not schema.decompose and (spec.transparent or spec.has_rules):
         fast, general = (
-            [step._replace(run=steps.aliasing(step.run)) for step in stage]
+            [s if s.run is unwrap_plain else s._replace(run=steps.aliasing(s.run)) for s in stage]
             for stage in (fast, general)
         )
     route = spec.routes[id(op)] = Route(
         schema,
         tuple(step.run for step in early + fast),
         tuple(step.run for step in early),
+        tuple(step.run for step in general if step.applies(spec, schema) is not IF_MIXED),
         tuple(step.run for step in general),
         tuple(steps.outermost(step.run) if step.reorders else step.run for step in general),
     )
@@ -216,7 +236,7 @@ def torch_dispatch(
     if schema.is_foreach and schema.written and not _compat.is_being_traced():
         # These kernels count their own writes, which they cannot do from inside dispatch.
         torch.autograd.graph.increment_version(schema.targets(args, kwargs))
-    track_fields(args, check=not schema.written)
+    track_fields(args, not schema.written)
     return out
 
 
@@ -260,7 +280,8 @@ def _choose_class(
     else:
         spec = carrier(wrappers) or spec
     route = spec.routes.get(id(schema.op)) or _new_route(spec, schema.op)
-    return spec, route.general_outermost if len(outer) > 1 and not schema.is_view else route.general
+    reorders = len(outer) > 1 and not schema.is_view
+    return spec, route.general_outermost if reorders else route.general_mixed
 
 
 def _increment_field_versions(targets: list[torch.Tensor]) -> None:

@@ -25,7 +25,6 @@ from ..transparent import merged_statics, move_outermost, sort_layers
 from ..wrapper_base import (
     WrapperBase,
     has_foreign_torch_function,
-    inner_of,
     is_encoded,
     is_lazy_view,
     is_wrapper,
@@ -274,15 +273,16 @@ def aliasing(run: Run) -> Run:
         base = args[0]
         if not isinstance(base, WrapperBase):
             return run(spec, schema, args, kwargs)
-        if base._sk_spec.transparent and type(inner_of(base)) is Tensor:
+        own = base._sk_spec
+        if own.transparent and type(base.__dict__[own.inner]) is Tensor:
             # The tensor inside the view is to share the version counter of that inside the base.
             with _compat.enable_view_tracking():
                 out = run(spec, schema, args, kwargs)
         else:
             out = run(spec, schema, args, kwargs)
         # Any other view of another kind of wrapper is a value with static fields of its own.
-        same = base._sk_spec.encoded or schema.name in ("t", "detach")
-        if same and base._sk_spec.has_rules and isinstance(out, WrapperBase):
+        same = own.has_rules and (own.encoded or schema.name in ("t", "detach"))
+        if same and isinstance(out, WrapperBase):
             mark_alias(out, base)
         return out
 

@@ -47,8 +47,8 @@ _READS_MEMORY = frozenset(["aten::as_strided_copy", "aten::as_strided_scatter"])
 
 
 def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
-    operands = [t for t in tensors_in(args, kwargs) if is_encoded(t)]
-    targets = [t for t in schema.targets(args, kwargs) if is_encoded(t)]
+    operands = list(filter(is_encoded, tensors_in(*args, *kwargs.values())))
+    targets = list(filter(is_encoded, schema.targets(args, kwargs)))
     for w in targets:
         require_writable(w, schema.op)
     report_fallback(schema, operands[0])

@@ -36,6 +36,10 @@ def is_strict() -> bool:
     return None in _trackers()
 
 
+def is_tracked() -> bool:
+    return bool(_trackers())
+
+
 def untracked() -> contextlib.AbstractContextManager[None]:
     return _tracked_by()
 
@@ -57,7 +61,8 @@ def fallbacks() -> Iterator[Counter[Any]]:
 
 def report_fallback(schema: OpSchema, w: WrapperBase) -> None:
     """Counts, or under `strict` refuses, an operator that is about to use the value of `w`."""
-    trackers = _trackers()
+    if not (trackers := _trackers()):
+        return
     counters = [seen for seen in trackers if seen is not None]
     if len(counters) < len(trackers):
         raise DispatchError(_missing_rule(schema, w))

@@ -199,13 +199,25 @@ _BY_NAME: dict[str, Handler] = {
 }
 
 
+def _handler(schema: OpSchema) -> Handler | None:
+    return _BY_NAME.get(
+        schema.qualified_name, _reshape_in_place if schema.changes_metadata else None
+    )
+
+
+def _is_view(schema: OpSchema) -> bool:
+    return schema.is_view or schema.qualified_name in UNDECLARED_VIEWS
+
+
+def applies(spec: WrapperSpec, schema: OpSchema) -> object:
+    return spec.encoded and (_is_view(schema) or _handler(schema))
+
+
 def run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """The result if this is a structural operator on an encoded wrapper, else NotImplemented."""
     if not args or not is_encoded(args[0]) or schema.has_out or schema.decompose:
         return NotImplemented
-    if schema.is_view or schema.qualified_name in UNDECLARED_VIEWS:
-        return lazy_view(schema, args, kwargs)
-    handler = _BY_NAME.get(
-        schema.qualified_name, _reshape_in_place if schema.changes_metadata else None
-    )
+    if _is_view(schema):
+        return lazy_view(spec, schema, args, kwargs)
+    handler = _handler(schema)
     return handler(schema, args, kwargs) if handler else NotImplemented

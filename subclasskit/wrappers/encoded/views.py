@@ -15,7 +15,7 @@ from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.pytree import map_tensors
 from ...errors import DispatchError
 from ..companions import require_no_companions
-from ..spec import ANCHOR
+from ..spec import ANCHOR, WrapperSpec
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
@@ -35,7 +35,8 @@ from .rowwise_views import narrowed
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
-_T, _DETACH, _ALIAS = aten.t.default, aten.detach.default, aten.alias.default
+# The views whose metadata needs no meta tensor to find.
+ALIASES = _T, _DETACH, _ALIAS = aten.t.default, aten.detach.default, aten.alias.default
 
 
 def value_of(w: WrapperBase) -> Tensor:
@@ -131,7 +132,7 @@ def strided_view(dense: Tensor, meta: TensorMeta) -> Tensor:
 
 
 def transposed(meta: TensorMeta) -> TensorMeta:
-    return TensorMeta(meta.shape[::-1], meta.stride[::-1], *meta[2:])
+    return tuple.__new__(TensorMeta, (meta[0][::-1], meta[1][::-1], *meta[2:]))
 
 
 def is_transposed(w: WrapperBase) -> bool:
@@ -146,19 +147,18 @@ def meta_view(w: WrapperBase) -> Tensor:
     return meta_tensor(meta_of(w)) if base is None else strided_view(meta_tensor(base), meta_of(w))
 
 
-def view_with(w: WrapperBase, meta: TensorMeta) -> WrapperBase:
+def _view_with(w: WrapperBase, meta: TensorMeta, base: TensorMeta) -> WrapperBase:
     """The view of `w`'s base with this metadata. It is lazy unless it is all of the base."""
-    base = w._sk_base or meta_of(w)
-    lazy_base = None if _is_all_of(meta, base) else base
-    return make_view(w, meta, lazy_base)
+    return make_view(w, meta, None if _is_all_of(meta, base) else base)
 
 
 def _is_all_of(meta: TensorMeta, base: TensorMeta) -> bool:
     if len(meta.shape) != len(base.shape) or meta[2:] != base[2:] or meta.shape != base.shape:
         return False
-    return all(
-        a == b or n == 1 for n, a, b in zip(base.shape, meta.stride, base.stride, strict=True)
-    )
+    for n, a, b in zip(base.shape, meta.stride, base.stride, strict=True):
+        if not (a == b or n == 1):
+            return False
+    return True
 
 
 def view_from_meta(w: WrapperBase, on_meta: Tensor) -> WrapperBase:
@@ -172,15 +172,15 @@ def view_from_meta(w: WrapperBase, on_meta: Tensor) -> WrapperBase:
                 f"{w._sk_spec.name} of shape {tuple(base.shape)}, whose memory cannot grow.\n"
                 "Call sk.materialize on it first."
             )
-    return view_with(w, meta)
+    return _view_with(w, meta, base)
 
 
-def lazy_view(schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
+def lazy_view(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     """Runs a view operator without decoding anything."""
     w, op = args[0], schema.op
     if op is _DETACH or op is _ALIAS:
-        return make_view(w, meta_of(w), w._sk_base)
-    if op is _T and w.dim() == 2:
-        return view_with(w, transposed(meta_of(w)))
+        return make_view(w, None, w._sk_base)
+    if op is _T and len((meta := meta_of(w)).shape) == 2:
+        return _view_with(w, transposed(meta), w._sk_base or meta)
     views = schema.call(meta_view(w), *args[1:], **kwargs)
     return map_tensors(lambda on_meta: view_from_meta(w, on_meta), views)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from typing import Any
@@ -153,7 +154,9 @@ def _store_as_view(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwar
 def _make_view(leaf: Tensor) -> None:
     grad = leaf.grad
     if is_wrapper(grad) and not grad.requires_grad and _compat.view_base(grad) is None:
-        with _compat.disable_current_modes():
+        # Leaving the modes takes longer than the view, even where there are none.
+        modes = _compat.len_torch_dispatch_stack()
+        with _compat.disable_current_modes() if modes else contextlib.nullcontext():
             leaf.grad = torch.ops.aten.alias.default(grad)
 
 

@@ -16,6 +16,7 @@ from ..._core.protocols import Products
 from ..._core.warn import warn_once
 from ...errors import DefinitionError
 from ..containers import tensor_paths
+from ..dispatch.dense_linear import in_one_piece
 from ..dispatch.resolution import ABOVE, GENERAL, Step, register_steps
 from ..encoded import fallback
 from ..encoded.fallback_tracking import is_strict, untracked
@@ -235,7 +236,9 @@ def _function(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     if (dim == 0 and x.dim() != 2) or (bias is not None and bias.dim() != 1) or is_traced(w):
         return NotImplemented
     if _is_small(w):
-        return NotImplemented
+        with _compat.DisableTorchFunctionSubclass():
+            out = in_one_piece(x, w, bias) if dim == 1 else None
+        return NotImplemented if out is None else out
     out = _affine(x, w, dim, bias)
     track_fields(args)
     return out

@@ -107,6 +107,32 @@ def operators():
         ratio = hand / ours
         times = f"{plain:8.1f}{floor:8.1f}{ours:8.1f}{hand:9.1f}"
         print(f"{name:6}{times}{ratio:7.1f}x {verdict(ratio >= 4)}")
+        if name == "add":
+            over_floor = ours / floor
+    print(f"add over the floor: {over_floor:.2f}x, target 2x: {verdict(over_floor <= 2)}")
+
+
+def linear_without_rule():
+    @sk.tensor
+    class NoRule:
+        codes: torch.Tensor
+        scale: torch.Tensor
+
+        def materialize(self):
+            return self.codes.to(self.scale.dtype) * self.scale
+
+    x, dense = torch.randn(2, 8, 8, device=device())
+    bias, encoded = dense[0].clone(), Int8.encode(dense)
+    codes, scale = encoded.codes, encoded.scale
+    weight = NoRule(codes, scale)
+    work = {
+        "ours": lambda: F.linear(x, weight, bias),
+        "by hand": lambda: F.linear(x, codes.to(scale.dtype) * scale, bias),
+    }
+    torch.testing.assert_close(*(fn() for fn in work.values()), rtol=0, atol=0)
+    a, b = (seconds * 1e6 for seconds in compare(work).values())
+    print("\nF.linear on 8x8 with no rule, in microseconds. Target: 3x decoding by hand.")
+    print(f"ours {a:6.1f}  by hand {b:6.1f}  {a / b:.2f}x {verdict(a <= 3 * b)}")
 
 
 def linear_rule():
@@ -233,6 +259,7 @@ if __name__ == "__main__":
     parse_arguments()
     print(machine())
     operators()
+    linear_without_rule()
     linear_rule()
     by_rows()
     compiled_step()

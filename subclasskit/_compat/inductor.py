@@ -161,3 +161,41 @@ def _load_kernel(name: str, path: str) -> Any:
     extension = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(extension)
     return extension.kernel
+
+
+LOWERING_MODULE = "torch._inductor.lowering"
+
+
+def register_lowering(op: Any, lower: Callable[..., Any]) -> None:
+    """Has `torch.compile` build `op` with `lower`, or call its kernel if that returns None."""
+    from torch._inductor import lowering
+
+    kernel = lowering.fallback_handler(op, add_to_fallback_set=False)
+
+    @lowering.register_lowering(op, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+    def _(*args: Any) -> Any:
+        out = lower(*args)
+        return kernel(*args) if out is None else out
+
+
+def lowered(op: Any, *args: Any) -> Any:
+    """Inside a lowering, the node for `op(*args)`."""
+    from torch._inductor import lowering
+
+    return lowering.lowerings[op](*args)
+
+
+def multiply_add(a: Any, b: Any, c: Any) -> Any:
+    """Inside a lowering, `a * b + c` in one instruction, which inductor never makes by itself."""
+    from torch._inductor import inductor_prims
+
+    return lowered(inductor_prims.fma, a, b, c)
+
+
+def stored(node: Any) -> Any:
+    """Inside a lowering, `node` in contiguous memory, and not computed again by each reader."""
+    from torch._inductor import ir
+
+    node.realize()
+    dense = ir.ExternKernel.require_contiguous(node)
+    return dense if isinstance(dense, ir.TensorBox) else ir.TensorBox(dense)

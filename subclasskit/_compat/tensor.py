@@ -155,14 +155,12 @@ def is_below_functionalization(tensor: torch.Tensor) -> bool:
 
 def has_values(tensor: torch.Tensor) -> bool:
     """Whether Python may branch on the tensor: it holds data, and no tracer would bake that in."""
+    if torch.compiler.is_compiling() or tensor.is_meta or torch.jit.is_tracing() or is_fake(tensor):
+        return False
+    if not torch._C._len_torch_dispatch_stack():
+        return True
     tracers = (torch._C._TorchDispatchModeKey.FAKE, torch._C._TorchDispatchModeKey.PROXY)
-    return not (
-        torch.compiler.is_compiling()
-        or tensor.is_meta
-        or torch.jit.is_tracing()
-        or any(torch._C._get_dispatch_mode(key) is not None for key in tracers)
-        or is_fake(tensor)
-    )
+    return all(torch._C._get_dispatch_mode(key) is None for key in tracers)
 
 
 PARAMETER_FLAG = "_is_param"

@@ -146,7 +146,8 @@ def to_matrix(blocks: Tensor, off_block: Tensor) -> Tensor:
 
 def is_zero_off_block(w: BlockDiagonal | BlockDiagonalShard, *, may_wait: bool = False) -> bool:
     """False also where that cannot be known: while compiling, or without a wait for the device."""
-    return (may_wait or w.is_cpu) and _compat.has_values(w.off_block) and not w.off_block.item()
+    off_block = w.off_block
+    return (may_wait or off_block.is_cpu) and _compat.has_values(off_block) and not off_block.item()
 
 
 def _on_diagonal(count: int, device: torch.device) -> Tensor:

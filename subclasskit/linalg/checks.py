@@ -91,14 +91,14 @@ def block_product(bias: Any, X: Tensor, W: Tensor) -> Shape:
     """The shape of `block_diag_addmm(bias, X, W)`."""
     # The commonest call is recognised first: for a small product, checking is much of the cost.
     if isinstance(X, Tensor) and isinstance(W, Tensor):
-        left, right, kind = X.shape, W.shape, _kind(X)
+        left, right, kind = [*X.shape], W.shape, _kind(X)
         dense = kind[2] == torch.strided and _kind(W) == kind
-        if dense and len(right) == 3 and left[-1:] == (right[0] * right[1],):
+        if dense and len(right) == 3 and left and left.pop() == right[0] * right[1]:
             width = right[0] * right[2]
             if bias is None or (
                 isinstance(bias, Tensor) and bias.shape == (width,) and _kind(bias) == kind
             ):
-                return (*left[:-1], width)
+                return (*left, width)
 
     alike("block_diag_addmm", X=X, W=W)
     if W.dim() != 3:

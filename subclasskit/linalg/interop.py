@@ -1,7 +1,7 @@
-"""The block-diagonal operators under DTensor and `FlopCounterMode`, and the matrix under DDP.
+"""The block-diagonal operators under DTensor, `FlopCounterMode` and inductor; the matrix under DDP.
 
-The first two are too slow to import for everybody, so the operators register with them on the first
-call that involves a tensor subclass or a mode.
+The first three are too slow to import for everybody, so the operators register with them on the
+first call that involves a tensor subclass or a mode.
 """
 
 from __future__ import annotations
@@ -15,11 +15,12 @@ from typing import Any
 import torch
 
 from .. import _compat
-from .._compat import distributed
+from .._compat import distributed, inductor
 from .._core.process_state import ForkSafeLock
 from .._core.protocols import WrapperTensor
 from .block_diagonal import BlockDiagonal
 from .kernels import diagonal_blocks
+from .lowering import register_with_inductor
 from .ops import addmm, library, outer
 
 
@@ -110,6 +111,7 @@ def _register_flops(flop_counter: ModuleType) -> None:
 _PENDING = {
     "torch.distributed.tensor": _register_sharding,
     "torch.utils.flop_counter": _register_flops,
+    inductor.LOWERING_MODULE: register_with_inductor,
 }
 _LOCK = ForkSafeLock()
 

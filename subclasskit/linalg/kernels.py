@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,49 +18,18 @@ _CACHED_ELEMENTS = 1 << 17
 _NARROW = 32
 # With fewer rows than this, packing a block costs BLAS as much as using it.
 _FEWEST_ROWS = 64
-# oneDNN reorders the blocks at each call, and generates code for each new shape. It takes this many
-# rows to repay the first, and this many elements of result to repay the second.
-_CONVOLVED_ROWS = 256
-_CONVOLVED_ELEMENTS = 1 << 19
-
-
-def product(bias: Tensor | None, X: Tensor, W: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """`X @ block_diag(*W) + bias`, which has this shape, as a new contiguous tensor."""
-    if math.prod(shape) >= _CONVOLVED_ELEMENTS and _suits_convolution(X):
-        return _convolve(bias, X, W, shape)
-    return addmm(bias, X, W, X.new_empty(shape))
-
-
-def _suits_convolution(X: Tensor) -> bool:
-    dense = X.is_cpu and X.dtype == torch.float32 and X.is_contiguous() and X.numel() > 0
-    mkldnn: Any = torch.backends.mkldnn
-    return (
-        dense
-        and math.prod(X.shape[:-1]) >= _CONVOLVED_ROWS
-        and mkldnn.is_available()
-        and mkldnn.enabled
-        # A setting that lowers the precision of convolutions must not reach a matrix product.
-        and mkldnn.conv.fp32_precision in ("none", "ieee")
-        and torch.backends.cpu.get_cpu_capability() == "AVX512"
-    )
-
-
-def _convolve(bias: Tensor | None, X: Tensor, W: Tensor, shape: tuple[int, ...]) -> Tensor:
-    """The product is a grouped 1x1 convolution of a channels-last image that is one pixel high."""
-    blocks, k, n = W.shape
-    row = bias.contiguous() if bias is not None and bias.shape == (blocks * n,) else None
-    image = X.view(1, 1, -1, blocks * k).permute(0, 3, 1, 2)
-    weight = W.mT.contiguous().view(blocks * n, 1, 1, k).permute(0, 3, 1, 2)
-    # `F.conv2d` would choose a slower kernel on one thread.
-    out = torch.mkldnn_convolution(image, weight, row, (0, 0), (1, 1), (1, 1), blocks)
-    # Autograd forbids writing to a result that is a view.
-    out = out.permute(0, 2, 3, 1).contiguous().view(shape).detach()
-    return out if bias is None or row is not None else out.add_(bias)
+# This many repay the packing of a wide block in full.
+_AMPLE_ROWS = 512
 
 
 def addmm(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> Tensor:
     """Writes `X @ block_diag(*W) + bias` to `out`, which is contiguous and overlaps no operand."""
     blocks, k, n = W.shape
+    if out.numel() == blocks * n > 0 and (bias is None or bias.shape == (blocks * n,)):
+        # With one row, as in decoding, the result of each block is already in its place.
+        row = None if bias is None else bias.view(blocks, 1, n)
+        _in_place(row, X.reshape(blocks, 1, k), W, out.view(blocks, 1, n))
+        return out
     X = _matrix(X)
     rows = X.shape[0]
     result = out if out.dim() == 2 else out.view(rows, blocks * n)
@@ -139,13 +107,16 @@ def _multiply(bias: Tensor | None, X: Tensor, W: Tensor, out: Tensor) -> None:
     if not X.is_cpu or blocks == 1:
         return _in_place(bias, X, W, target)
     # Each block would walk all the rows for a part of each, so take them in bands that stay cached.
-    step = max(_FEWEST_ROWS, _CACHED_ELEMENTS // out.shape[1])
-    multiply = _through_temporary
-    if max(k, n) > _NARROW:
-        # With no temporary twice the rows fit, and a wide block needs more to repay its packing.
-        multiply, step = _in_place, 2 * max(step, k)
+    rows, columns = out.shape
+    if max(k, n) > _NARROW and rows >= _FEWEST_ROWS:
+        multiply, most = _in_place, max(_AMPLE_ROWS, 2 * k)
+    else:
+        multiply, most = _through_temporary, max(_FEWEST_ROWS, _CACHED_ELEMENTS // columns)
+    if rows <= most:
+        return multiply(bias, X, W, target)
+    step = math.ceil(rows / math.ceil(rows / most))
     bias = None if bias is None else bias.expand_as(target)
-    for start in range(0, out.shape[0], step):
+    for start in range(0, rows, step):
         band = (slice(None), slice(start, start + step))
         multiply(None if bias is None else bias[band], X[band], W, target[band])
 

@@ -34,7 +34,7 @@ def _addmm_meta(bias: Tensor | None, X: Tensor, W: Tensor) -> Tensor:
 
 
 def _addmm_value(bias: Tensor | None, X: Tensor, W: Tensor) -> Tensor:
-    return kernels.product(bias, X, W, checks.block_product(bias, X, W))
+    return kernels.addmm(bias, X, W, X.new_empty(checks.block_product(bias, X, W)))
 
 
 def _count_blocks(X: Tensor, Y: Tensor, k: int, n: int) -> int:

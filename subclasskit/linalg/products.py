@@ -13,14 +13,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .block_diagonal import BlockDiagonal, BlockDiagonalShard, is_zero_off_block, to_matrix
-from .functional import block_diag_addmm
+from .ops import addmm
 
 aten = torch.ops.aten
 
 
 def _times_blocks(bias: Tensor | None, X: Tensor, blocks: Tensor, w: BlockDiagonal) -> Tensor:
     """`X @ w + bias`, or with `w.T` if `blocks` are the transposes of its own."""
-    result = block_diag_addmm(bias, X, blocks)
+    result = addmm(bias, X, blocks)
     if is_zero_off_block(w):
         return result
     # Each output also gets `off_block` times the sum of the inputs that are outside its block.

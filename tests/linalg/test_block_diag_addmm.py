@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import subprocess
 import sys
 
@@ -96,16 +97,6 @@ def test_large_float32_products_are_exact_and_keep_blocks_apart(blocks, k, n):
         assert results[0].is_contiguous()
         outcomes = [(result, *torch.autograd.grad(result, inputs, grad)) for result in results]
         assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
-
-
-def test_the_precision_of_convolutions_does_not_reach_the_product():
-    conv = torch.backends.mkldnn.conv
-    X, W = torch.randn(512, 1024), torch.eye(64).repeat(16, 1, 1)
-    before, conv.fp32_precision = conv.fp32_precision, "bf16"
-    try:
-        assert torch.equal(sk.block_diag_addmm(None, X, W), X)
-    finally:
-        conv.fp32_precision = before
 
 
 @pytest.mark.parametrize("dtype", [torch.int64, torch.bfloat16, torch.float16, torch.complex64])
@@ -280,6 +271,35 @@ def test_one_graph_serves_every_shape():
         inputs = [randn(*s, grad=True) for s in [(blocks * n,), (rows, blocks * k), (blocks, k, n)]]
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             assert_same_gradients(compiled(*inputs), fn(*inputs), inputs)
+
+
+@pytest.mark.skipif(not shutil.which("g++"), reason="inductor needs a C++ compiler")
+def test_inductor_writes_out_narrow_blocks_and_calls_the_kernel_for_wide_ones():
+    def integers(*shape, dtype=torch.float32):
+        return torch.randint(-3, 4, shape).to(dtype)
+
+    def fn(cases):
+        return [sk.block_diag_addmm(bias, X * 2, W.mT) for bias, X, W in cases]
+
+    cases = [
+        (integers(15), integers(2, 7, 18), integers(3, 5, 6)),
+        (integers(7, 1), integers(8, 7).t(), integers(4, 1, 2)),
+        (None, integers(4, dtype=torch.bfloat16), integers(2, 3, 2, dtype=torch.bfloat16)),
+        (integers(6), integers(7, 34), integers(2, 3, 17)),
+    ]
+    cases[0][1][0, 0, 0] = torch.inf
+    torch._dynamo.mark_dynamic(cases[0][1], 1)
+    inputs = [t.requires_grad_() for t in cases[0]]
+    outcomes = []
+    for each in (torch.compile(fn, fullgraph=True), fn):
+        results = each(cases)
+        assert all(result.is_contiguous() for result in results)
+        outcomes.append((results, torch.autograd.grad(results[0], inputs, torch.ones(2, 7, 15))))
+        if each is not fn:
+            with torch.profiler.profile() as profile:
+                each(cases)
+    assert_close(*outcomes, rtol=0, atol=0, equal_nan=True)
+    assert [event.name for event in profile.events()].count(ADDMM.name()) == 1
 
 
 def test_out_and_a_number_compile():

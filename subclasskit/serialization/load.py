@@ -93,6 +93,8 @@ def load(
             plan = _plan_ordinary(model, held, path, device, strict)
         else:
             plan = _plan_saved(model, file, path, device, strict, undo)
+        if strict:
+            _require_following_fields(plan.items)
         _restore(model, plan, progress, undo)
     announce(model)
     return model
@@ -153,6 +155,24 @@ def _plan_saved(
         return built
 
     return _Plan(modules, slots, items, build, file.peek, extra_state, created)
+
+
+def _require_following_fields(items: list[LoadItem]) -> None:
+    """A master copy or an average that stayed would belong to the weight that is replaced."""
+    missing = [
+        f"{item.name}.{name}"
+        for item in items
+        for name, field in parts_of(type(item.old)).following.items()
+        if field.persistent
+        and (own := vars(item.old).get(name)) is not None
+        and not own.is_meta
+        and not any(name in values for values in (item.annotations or {}).values())
+    ]
+    if missing:
+        raise ArgumentError(
+            f"The file lacks {format_names(missing)}, which would keep the model's old values.\n"
+            "Annotate the model after loading it, or pass strict=False to keep them."
+        )
 
 
 def _restore(model: nn.Module, plan: _Plan, progress: Progress | None, undo: Transaction) -> None:

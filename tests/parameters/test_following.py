@@ -10,6 +10,7 @@ import weakref
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from torch import nn
 from torch.testing import assert_close
 
@@ -311,3 +312,15 @@ def test_an_entry_lacks_a_required_field_until_a_model_gives_it():
     model.load_state_dict(state, assign=True)
     assert model.weight.loader is len
     assert Loaded(Tagged(ones(1)), weight_loader=len).detach().weight_loader is None
+
+
+@pytest.mark.parametrize("ordinary", [False, True])
+def test_a_strict_load_does_not_leave_old_fields_beside_new_weights(ordinary, tmp_path):
+    source, layer, path = nn.Linear(4, 3, bias=False), Layer(), tmp_path / "file"
+    save_file(source.state_dict(), path) if ordinary else sk.save(source, path)
+    before = layer.weight.detach().clone()
+    with pytest.raises(sk.SubclassError, match=r"lacks .*weight\.ema"):
+        sk.load(layer, path)
+    assert_close(layer.weight.detach(), before)
+    assert_fields(sk.load(layer, path, strict=False))
+    assert_close(layer.weight.detach().cpu(), source.weight.detach().cpu())

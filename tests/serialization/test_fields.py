@@ -66,7 +66,7 @@ def test_save_and_load(wrap, device, path):
 
 def test_the_models_own_tensors_follow_a_load(wrap, path):
     sk.save(sk.wrap(linear().double(), wrap or torch.clone), path)
-    assert_fields(sk.load(Layer(), path), dtype=torch.float64)
+    assert_fields(sk.load(Layer(), path, strict=False), dtype=torch.float64)
 
 
 def test_a_meta_tensor_is_no_value_to_keep(path):

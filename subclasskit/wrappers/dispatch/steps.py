@@ -203,7 +203,8 @@ def _is_better_left_to_dispatch(
             return False
     if is_encoded(x) or weight._sk_spec.has_rule(_T):
         return False
-    layers = [layer for t in operands if transparent_layers(t) for layer in iter_layers(t)]
+    # Dispatch looks only for a rule of the weight's class.
+    layers = [layer for t in operands if not is_encoded(t) for layer in iter_layers(t)]
     if any(layer is not weight and layer._sk_spec.has_rule(LINEAR) for layer in layers):
         return False
     rules = [rule for rule in RULES.rules(LINEAR) if isinstance(weight, rule.classes)]

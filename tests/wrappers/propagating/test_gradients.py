@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -8,6 +9,7 @@ from torch.testing import assert_close
 
 import subclasskit as sk
 from tests.device import DEVICE
+from tests.samples import Int8
 from tests.wrappers.propagating.kinds import Dual, Interval, Shadow, Twin, aten
 
 
@@ -155,7 +157,22 @@ def test_a_rule_finds_the_numbers_that_an_optimizer_takes_from_the_value():
     def _(input):
         raise FloatingPointError
 
-    layer = sk.wrap(torch.nn.Linear(2, 2), Careful.lift)
+    layer = sk.wrap(nn.Linear(2, 2), Careful.lift)
     layer(torch.ones(2)).sum().backward()
     with pytest.raises(FloatingPointError):
         torch.optim.Adafactor(layer.parameters()).step()
+
+
+@pytest.mark.parametrize("exposed", [False, True])
+@pytest.mark.parametrize("watched", [False, True])
+def test_a_linear_rule_is_followed_through_an_encoded_weight(exposed, watched):
+    layer = sk.wrap(nn.Linear(8, 4).to(DEVICE), Int8.encode, "weight")
+    x = randn(3, 8)
+    if exposed:
+        sk.expose(layer)
+    with sk.observer(lambda op, args, kwargs, out: None)() if watched else contextlib.nullcontext():
+        bounds = sk.fields_of(layer(Interval(x - 1, x + 1)), differentiable=True)
+    widths = [(bounds["high"] - bounds["low"]).sum(), 6 * sk.materialize(layer.weight).abs().sum()]
+    assert_close(*widths)
+    (trained,) = (p for name, p in layer.named_parameters() if name != "bias")
+    assert_close(*(torch.autograd.grad(width, trained) for width in widths))

@@ -71,6 +71,17 @@ def _(a, exponent):
     return Dual(a.value**exponent, a.tangent * slope)
 
 
+@Dual.implements(aten.reciprocal)
+def _(a):
+    return a**-1
+
+
+@Dual.implements(aten.exp)
+def _(a):
+    y = a.value.exp()
+    return Dual(y, a.tangent * y)
+
+
 @Dual.implements(aten.sigmoid)
 def _(a):
     y = a.value.sigmoid()

@@ -5,8 +5,8 @@ is to step a float32 master copy, usually kept in a list beside the model, which
 and the checkpoint then miss. Here it is a field of the parameter: `follows=True` moves and saves it
 with the parameter, and `keep_dtype=True` keeps casts away from it.
 
-Each step overwrites the parameter from its master. So initialize the model before `add_masters`, and
-make any later write to the master. Loading a checkpoint that has no masters raises.
+Each step overwrites the parameter from its master. So initialize the model before `add_masters`,
+and make any later write to the master. Loading a checkpoint that has no masters raises.
 """
 
 import copy

@@ -419,6 +419,7 @@ def test_lora_forms_no_gradient_of_the_whole_matrix():
         lambda x, c: 2 - x.t() * 3,
         lambda x, c: torch.sub(c, x[0], alpha=2) + x.sum(0),
         lambda x, c: torch.cat([x, c]).flip(0)[1:] @ -x,
+        lambda x, c: 1 / (1 + x.exp()),
         lambda x, c: (x * 0) ** 0 + x**3,
         lambda x, c: F.pad(x, (1, 0), value=2.0).mul_(x.mean()),
     ],

@@ -20,6 +20,12 @@ def is_fsdp1_flat_parameter(param: torch.Tensor) -> bool:
     return FLAT_PARAMETER_FLAG in vars(param)
 
 
+def set_local(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
+    """Gives a DTensor another shard of the same shape and dtype. Returns the one that it had."""
+    before, dtensor._local_tensor = dtensor._local_tensor, local
+    return before
+
+
 def ddp_parameters(ddp: nn.Module) -> list[nn.Parameter]:
     """The parameters that a DistributedDataParallel reduces."""
     return getattr(ddp, "_module_parameters", [])

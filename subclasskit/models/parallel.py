@@ -110,13 +110,15 @@ def _distribute(fields: Fields, local: Any, weight: Any, name: str) -> None:
 def _as_dtensor(whole: torch.Tensor, local: torch.Tensor, mesh: Any, name: str) -> torch.Tensor:
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
-    cut = [Shard(dim) for dim, size in enumerate(whole.shape) if size != local.shape[dim]]
-    layout = {"shape": whole.shape, "stride": torch.empty(whole.shape, device="meta").stride()}
-    new: Any = DTensor.from_local(local.contiguous(), mesh, cut or [Replicate()], **layout)
+    cut: list[Any] = [
+        Shard(dim) for dim, size in enumerate(whole.shape) if size != local.shape[dim]
+    ]
+    cut, stride = cut or [Replicate()], torch.empty(whole.shape, device="meta").stride()
+    new: Any = DTensor.from_local(local.contiguous(), mesh, cut, shape=whole.shape, stride=stride)
     if not isinstance(whole, nn.Parameter):
         return new
     new = vars(whole).setdefault(_REPLACEMENT, nn.Parameter(new, whole.requires_grad))
-    if list(new.placements) != (cut or [Replicate()]):
+    if list(new.placements) != cut:
         raise _refusal(f"{name} shares a field with a layer that splits it in another way")
     apply_annotations(new, annotations_of(new) or annotations_of(whole))
     following.place(new)

@@ -17,6 +17,7 @@ from ..errors import ArgumentError
 from ..models import replaced
 from ..models.expose import expose_entries
 from ..models.fields import Fields
+from ..parameters.following import is_dtensor
 from ..wrappers import is_wrapper, wrapper_state
 from ..wrappers.encoded.field_options import follows_casts
 from . import files
@@ -122,9 +123,15 @@ def restore_exposed(
         node, names = {"wrapper": record["wrapper"]}, [name, *record["tied"]]
         group = tuple(record["parameters"])
         if name in exposed:
-            _check_record(name, node, exposed[name](), file)
+            ours = exposed[name]
+            _check_record(name, node, _on_meta(ours) if ours._sk_placement else ours(), file)
         elif not all(each in slots and slots[each].is_parameter for each in names):
             continue
+        elif any(is_dtensor(slots[each].get()) for each in names):
+            raise ArgumentError(
+                f"{name} is exposed in the file, and is sharded as one tensor in the model.\n"
+                "Call sk.wrap and sk.expose as for the model that was saved, before sharding it."
+            )
         elif record.get("partial"):
             for entry in (entries[each] for each in names if id(entries[each]) not in wrapped):
                 if not is_wrapper(entry.tensor):
@@ -149,6 +156,16 @@ def restore_exposed(
             if id(entry) in wrapped:
                 replaced.watch([replaced.mark(entry, own.parameters(), "sk.load")])
     return created
+
+
+def _on_meta(held: Any) -> Any:
+    """What a tensor-parallel `held` builds, with no values, which other ranks may have."""
+    if isinstance(held, torch.Tensor):
+        return torch.empty(held.shape, dtype=held.dtype, device="meta")
+    values = {key: _on_meta(getattr(held, key)) for key in held._sk_tensors}
+    if isinstance(held, Fields):
+        return held._sk_class(**held._sk_statics, **values)
+    return held._sk_container(list(values.values()))
 
 
 def _check_record(name: str, node: Any, ours: torch.Tensor, file: TensorFile) -> None:

@@ -14,6 +14,7 @@ from .._core.warn import warn_once
 from ..errors import ArgumentError
 from ..models.select import weight_name
 from ..parameters.annotations import Annotations, unannotated_class
+from ..parameters.following import is_dtensor
 from ..wrappers import is_wrapper
 from . import files
 from .safetensors_file import TensorFile
@@ -78,6 +79,7 @@ def match_keys(
                     "for both.\nGive each a module of its own."
                 )
         _check_kind(name, record, own[0], old)
+        _check_ties(name, own, id(old) in claimed)
         is_parameter = isinstance(old, nn.Parameter) or any(slot.is_parameter for slot in own)
         requires_grad = files.expect(record.get("requires_grad", False), bool, '"requires_grad"')
         fresh = id(old) not in claimed
@@ -153,9 +155,20 @@ def _check_kind(name: str, record: dict[str, Any], slot: Slot, old: torch.Tensor
     check_class(name, old)
 
 
+def _check_ties(name: str, own: list[Slot], is_claimed: bool) -> None:
+    held = [slot.get() for slot in own]
+    if any(map(is_dtensor, held)) and (is_claimed or any(t is not held[0] for t in held)):
+        raise ArgumentError(
+            f"{name} is sharded, and is not tied as it is in the file.\n"
+            "Tie the model's weights as they were when it was saved, before sharding it."
+        )
+
+
 def check_class(name: str, old: torch.Tensor) -> None:
     kind = unannotated_class(old)
-    if not (kind is torch.Tensor or is_wrapper(old) or nn.parameter.is_lazy(old)):
+    if not (
+        kind is torch.Tensor or is_wrapper(old) or is_dtensor(old) or nn.parameter.is_lazy(old)
+    ):
         raise ArgumentError(
             f"{name} is a {kind.__name__} in the model, which loading would replace.\n"
             "Load into a plain model and convert it afterwards, or sk.register a parameter class."

@@ -25,11 +25,11 @@ from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
 from ..wrappers.state_dict import add_hooks
-from . import files, integrity, links, shards
+from . import dtensor, files, integrity, links, shards
 from .devices import fetcher
 from .exposed import restore_exposed
 from .key_matching import LoadItem, check_shape, format_names, match_keys
-from .ordinary import OrdinaryCheckpoint
+from .ordinary import OrdinaryCheckpoint, build_shard
 from .safetensors_file import CPU, TensorFile, add_tensor, aliasing
 from .swap_parameter import as_parameter, swap_data
 from .tensor_codec import Reader, Replacing, Writer, declared_extra_state, extra_state_modules
@@ -68,6 +68,8 @@ def load(
     `device`. Parameters keep their identity, so an optimizer stays valid. `progress` is called with
     (done, total, name) after each tensor. After an error the model is as it was, and after an
     interrupt it is wholly old or wholly new.
+
+    In a sharded model, each rank reads its own part of each DTensor, which keeps its wrappers.
     """
     require_module(model, "sk.load")
     path = shards.find(path)
@@ -76,6 +78,7 @@ def load(
         raise ArgumentError(
             f"sk.load: `progress` is {progress!r:.60}.\nPass a function (done, total, name)."
         )
+    dtensor.reshard(named_modules(model))
     # A device context slows every call of torch, so it is entered only where it changes something.
     on_cpu = contextlib.nullcontext() if torch.get_default_device().type == "cpu" else CPU
     # Tensors made in inference mode could never be trained.
@@ -149,10 +152,11 @@ def _plan_saved(
 
     def build(item: LoadItem) -> torch.Tensor:
         with files.parsing(path):
-            built = _build(item, _reader(file, item, device))
+            is_sharded = following.is_dtensor(item.old)
+            built = _build(item, _mapped(file, item) if is_sharded else _reader(file, item, device))
             if not file.has_checksum:
                 integrity.check_forms(built, item.name)
-        return built
+        return build_shard(item, built.detach(), device) if is_sharded else built
 
     return _Plan(modules, slots, items, build, file.peek, extra_state, created)
 
@@ -276,9 +280,12 @@ def _prepare(items: list[LoadItem], file: TensorFile, device: torch.device) -> N
     if file.is_slow_to_read:
         # A trial on the mapped tensors finds a fault in the last entry without reading the rest.
         for item in replaced:
-            _build(
-                item, Reader(Replacing(lambda key: file.peek(key).detach(), item.name, item.old))
-            )
+            _build(item, _mapped(file, item))
+
+
+def _mapped(file: TensorFile, item: LoadItem) -> Reader:
+    old = dtensor.local_of(item.old) if following.is_dtensor(item.old) else item.old
+    return Reader(Replacing(lambda key: file.peek(key).detach(), item.name, old))
 
 
 def _reader(file: TensorFile, item: LoadItem, device: torch.device) -> Reader:

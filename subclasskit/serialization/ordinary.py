@@ -18,6 +18,7 @@ from ..modes import observer
 from ..parameters import annotations_of
 from ..parameters.annotations import has_dispatch, unannotated_class, without_annotations
 from ..parameters.class_cache import parts_of
+from ..parameters.following import is_dtensor
 from ..wrappers import is_wrapper, layers, materialize
 from ..wrappers.encoded import mutation
 from ..wrappers.wrapper_base import (
@@ -30,6 +31,7 @@ from ..wrappers.wrapper_base import (
     with_fields,
     wrap_like,
 )
+from . import dtensor
 from .key_matching import LoadItem, check_class, check_names, check_shape
 from .safetensors_file import CPU, TensorFile
 
@@ -76,7 +78,7 @@ class OrdinaryCheckpoint:
             item.targets = {name: plain}
         else:
             check_class(name, old)
-            _require_encode(name, old)
+            _require_encode(name, dtensor.local_of(old) if is_dtensor(old) else old)
         fields = {field: key for key, field in _following(entry).items() if key in self._files}
         if fields:
             values = {field: self._field(key, old, field) for field, key in fields.items()}
@@ -94,6 +96,8 @@ class OrdinaryCheckpoint:
 
     def build(self, item: LoadItem) -> torch.Tensor:
         """The stored value, with the wrappers, dtype and order of dimensions of the model's."""
+        if is_dtensor(item.old):
+            return build_shard(item, self._peek(item.name), self._device)
         old, value = item.old, self.read(item.name)
         value = value.to(self._device if old.is_meta else old.device, old.dtype)
         if not nn.parameter.is_lazy(old):
@@ -106,6 +110,26 @@ class OrdinaryCheckpoint:
                 error.add_note(f"sk.load was encoding {item.name}; the model is unchanged.")
                 raise
         return value.requires_grad_(item.requires_grad)
+
+
+def build_shard(item: LoadItem, whole: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """This rank's part of a mapped tensor, for a DTensor, which keeps its wrappers and dtype."""
+    name, like, old = item.name, item.old, dtensor.local_of(item.old)
+    dtensor.require_wrappers(name, whole, like)
+    if is_encoded(unwrap_transparent(whole)):
+        shard = dtensor.encoded_shard(name, whole, like, device)
+    else:
+        _require_encode(name, old)
+        shard = torch.empty(
+            old.shape, dtype=old.dtype, device=device if old.is_meta else old.device
+        )
+        shard.copy_(dtensor.own_part(unwrap_transparent(whole), like))
+        if shard.numel() or not is_encoded(unwrap_transparent(old)):
+            shard = _wrapped_like(unwrap_transparent(old), shard, name)
+        else:
+            shard = dtensor.with_zero_fields(unwrap_transparent(old), device)
+        shard = wrap_like(shard, transparent_layers(whole) or transparent_layers(old))
+    return dtensor.placed_like(shard, like).requires_grad_(item.requires_grad)
 
 
 def _following(entry: Entry) -> dict[str, str]:

@@ -8,13 +8,16 @@ import torch
 from torch import nn
 
 from .. import _compat
+from .._compat import distributed
 from .._core.transaction import Transaction
 from ..errors import ArgumentError, SubclassError
 from ..parameters import annotations_of, apply_annotations
 from ..parameters.annotations import set_class, unannotated_class, undeclared_attributes
+from ..parameters.following import is_dtensor
 from ..wrappers import is_wrapper
 from ..wrappers.autograd import ENCODING_HOOK
 from ..wrappers.wrapper_base import field_values
+from .dtensor import local_of
 
 
 def as_parameter(new: torch.Tensor) -> torch.Tensor:
@@ -33,6 +36,17 @@ def swap_data(old: torch.Tensor, new: torch.Tensor, name: str, undo: Transaction
     """
     # A graph that has been run backward still holds each of its leaves once, which does no harm.
     is_free = _compat.use_count(old) <= 1 + old.requires_grad
+    if is_dtensor(old):
+        # Only the device of a DTensor is its own. Its values are in the tensor that it holds.
+        undo.on_rollback(distributed.set_local, old, distributed.set_local(old, local_of(new)))
+        if old.is_meta:
+            _swap_impl(old, new, undo)
+            _compat.set_hooks(old, *_compat.hooks_of(old))
+        else:
+            undo.on_rollback(setattr, old, "requires_grad", old.requires_grad)
+            old.requires_grad = new.requires_grad
+            torch.autograd.graph.increment_version(old)
+        return old
     if is_free and type(new) is torch.Tensor and unannotated_class(old) is torch.Tensor:
         _swap_impl(old, new, undo)
         _compat.set_hooks(old, *_compat.hooks_of(old))

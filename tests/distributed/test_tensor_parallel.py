@@ -12,6 +12,7 @@ from subclasskit import formats
 from tests.distributed.models import (
     FORMATS,
     Grouped,
+    Net,
     Role,
     assert_equal,
     assert_trained_alike,
@@ -160,6 +161,24 @@ def test_a_rule_runs_on_each_shard(shape):
     on_mesh(model, *shape)
     with torch.no_grad(), sk.strict():
         torch.testing.assert_close(model(x), wanted)
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (2, 2)], ids=str)
+@on_four_ranks
+def test_generated_kernels_run_on_each_shard(shape):
+    def make():
+        torch.manual_seed(0)
+        # Every shard is 256 x 256, so that one kernel serves both layers.
+        net = Net(256 * shape[1], 256, 256).to(DEVICE).requires_grad_(False)
+        return sk.wrap(net, formats.Int4.encode, "*.weight")
+
+    x, dense = torch.randn(1, 256, device=DEVICE, requires_grad=True), sk.unwrap(make())
+    model = on_mesh(make(), *shape)
+    with sk.strict():
+        got = model(x)
+        (grad,) = torch.autograd.grad(got.sum(), x)
+    torch.testing.assert_close(got, dense(x))
+    torch.testing.assert_close(grad, torch.autograd.grad(dense(x).sum(), x)[0])
 
 
 def rank_one(dense):

@@ -124,6 +124,22 @@ def offload_figures(output):
     assert row(output, "OnDisk") == [0] and row(output, "plain")[0] > 3e6
 
 
+def qat_figures(output):
+    steps = [
+        row(output, f"2 bits, {step}")[0] for step in ("only rounded", "calibrated", "trained")
+    ]
+    assert min(steps[1:]) > max(steps[0] + 2, row(output, "float32")[0] - 3)
+
+
+def structured_layers_figures(output):
+    assert (
+        row(output, "separate groups   Blocks")[1]
+        < 0.01
+        < row(output, "Hadamard          Blocks")[1]
+    )
+    assert row(output, "Hadamard          Monarch")[1] < 0.01
+
+
 FIGURES = {
     "block_diagonal": block_diagonal_figures,
     "compress_gpt2": compress_gpt2_figures,
@@ -135,9 +151,11 @@ FIGURES = {
     "precision_audit": precision_audit_figures,
     "profile_modules": profile_modules_figures,
     "pruning": pruning_figures,
+    "qat": qat_figures,
     "qlora": qlora_figures,
     "quickstart": quickstart_figures,
     "read_only": read_only_figures,
+    "structured_layers": structured_layers_figures,
 }
 
 
@@ -265,6 +283,10 @@ def on_disk(module, dense):
     return module.OnDisk(path, "weight", tuple(dense.shape), dense.dtype)
 
 
+STRUCTURED_WITHOUT_ENCODE = {
+    "structured": True,
+    "expected_raises": dict.fromkeys(WRITING, "it has no encode"),
+}
 # For each class: how to make one from its module and a dense tensor, and the options of sk.check.
 CASES = {
     "compress_gpt2.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
@@ -278,6 +300,7 @@ CASES = {
     ),
     "pruning.Pruned": (lambda m, t: m.by_magnitude(t), {"structured": True}),
     "qlora.Int4": (lambda m, t: m.Int4.encode(t), {"tolerance": 0.1, "shape": (16, 64)}),
+    "qat.Int2": (lambda m, t: m.Int2.encode(t), {"tolerance": 0.7, "shape": (16, 64)}),
     "qlora.LoRA": (low_rank, {"expected_raises": dict.fromkeys(WRITING, "it has no encode")}),
     "quickstart.Pruned": (lambda m, t: m.Pruned(t, m.larger_half(t)), {"structured": True}),
     "read_only.ReadOnly": (
@@ -285,6 +308,14 @@ CASES = {
         {"expected_raises": dict.fromkeys(WRITING + COPYING_FIELDS, "it is read-only")},
     ),
     "sharded_loading.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
+    "structured_layers.Blocks": (
+        lambda m, t: m.Blocks([t[None, :8, :32].clone(), t[None, 8:, 32:].clone()]),
+        {"shape": (16, 64), **STRUCTURED_WITHOUT_ENCODE},
+    ),
+    "structured_layers.Monarch": (
+        lambda m, t: m.Monarch.nearest(t[:, :16]),
+        {"shape": (16, 16), **STRUCTURED_WITHOUT_ENCODE},
+    ),
     "units.Quantity": (lambda m, t: m.Quantity(t), {}),
 }
 

@@ -36,6 +36,11 @@ def _record_operator() -> tuple[Any, Any]:
     return fx.node.has_side_effect(torch.ops.subclasskit_tracing.record.default), library
 
 
+def _mark(value: torch.Tensor, index: int) -> None:
+    _record_operator()[0](value, index)
+    _compat.keep_last_node_in_backward()
+
+
 class TracedGraph:
     """One graph. AOTAutograd runs it more than once, and the last run is the one compiled."""
 
@@ -117,7 +122,7 @@ class TracedGraph:
         return under_modes
 
     def _begin(self) -> None:
-        self.forward, self.calls = [], [(_compat.next_sequence_nr(), "")]
+        self.forward, self.backward, self.calls = [], [], [(_compat.next_sequence_nr(), "")]
 
     def _end(self, outputs: Sequence[Any], inputs: Sequence[Any]) -> tuple[Any, ...]:
         # An input that was written to has a history too.
@@ -154,13 +159,18 @@ class TracedGraph:
         if not _compat.in_backward():
             self.forward.append((probe, record))
             return
-        _record_operator()[0](record.value, len(self.backward))
-        _compat.keep_last_node_in_backward()
+        # The partitioner drops a mark that comes before the first use of a gradient.
+        _compat.after_backward(functools.partial(_mark, record.value, len(self.backward)))
         self.backward.append((probe, record))
 
     def around_backward(self, graph: fx.GraphModule, build: Callable[[], Any]) -> Any:
         """Compiles the backward with each marked value as one more output."""
         marks = graph.graph.find_nodes(op="call_function", target=_record_operator()[0])
+        if len(marks) != len(self.backward):
+            raise DispatchError(
+                f"The compiler has kept {len(marks)} of the {len(self.backward)} values that "
+                "probes took in backward.\nUse the probes in a `with` block instead."
+            )
         if not marks:
             return build()
         marks = sorted(marks, key=lambda node: node.args[1])

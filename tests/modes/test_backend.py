@@ -300,7 +300,8 @@ def test_code_that_would_run_without_the_modes_is_reported():
         f(x)
     with warnings.catch_warnings(record=True) as given, mode:
         warnings.simplefilter("always")
-        assert_close(f(x), 7 * x.sin())
+        out = f(x)
+    assert_close(out, 7 * x.sin())
     assert not [warning for warning in given if "by=7" in str(warning.message)]
 
 

@@ -135,6 +135,15 @@ def _closed_over_by_pack_hooks(owner: str, name: str) -> list[Any]:
     return found
 
 
+def outside_recomputable_code() -> bool:
+    """A quick test that no checkpoint, `autograd.Function` or backward pass is running."""
+    return (
+        torch._C._is_fwd_grad_enabled()
+        and torch._C._current_autograd_node() is None
+        and torch._C._autograd._top_saved_tensors_default_hooks(True) is None
+    )
+
+
 def checkpoints_in_forward() -> list[Any]:
     """torch's state for each non-reentrant checkpoint that is running for the first time."""
     return _closed_over_by_pack_hooks("_checkpoint_hook.", "frame")
@@ -188,8 +197,13 @@ def compiled_forward() -> tuple[Any, nn.Module | None]:
     resumed = torch._dynamo.resume_execution.ContinueExecutionCache.generated_code_metadata
     code = translator.f_code
     code = resumed[code].code if code in resumed else code
-    owner = translator.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
-    return code, owner if code.co_name == "forward" and isinstance(owner, nn.Module) else None
+    owner = translator.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
+    # A decorator may take the module among its `*args`.
+    owner = owner[0] if type(owner) is tuple and owner else owner
+    forward = owner.forward if isinstance(owner, nn.Module) else None
+    while forward is not None and getattr(forward, "__code__", None) is not code:
+        forward = getattr(forward, "__wrapped__", None)
+    return code, None if forward is None else cast(nn.Module, owner)
 
 
 # FSDP2, DDP and `distribute_module` offer a tensor subclass no hook while they set a module up.

@@ -269,15 +269,15 @@ set_dispatch_key_excluded = bind(lambda: torch._C._dispatch_tls_set_dispatch_key
 
 def user_modes() -> list[Any]:
     """This thread's modes, outermost first, less those such as fake mode that always run last."""
-    depth = len_torch_dispatch_stack()
-    if not depth:
-        return []
-    every = map(torch._C._get_dispatch_stack_at, range(depth))
-    return [mode for mode in every if not hasattr(mode, "_mode_key")]
+    found = []
+    for depth in range(len_torch_dispatch_stack()):
+        if not hasattr(mode := torch._C._get_dispatch_stack_at(depth), "_mode_key"):
+            found.append(mode)
+    return found
 
 
 def set_user_modes(stack: Sequence[Any]) -> None:
-    for _ in user_modes():
+    for _ in user_modes() if len_torch_dispatch_stack() else ():
         pop_mode()
     for mode in stack:
         push_mode(mode)

@@ -43,13 +43,12 @@ def guard_against_modes(wanted: bool) -> None:
 
 
 def compiler_stance() -> Any:
-    import torch._dynamo
-
+    # torch imports its compiler when this attribute is first read.
     return torch._dynamo.eval_frame._stance
 
 
 def set_compiler_stance(stance: Any) -> None:
-    torch._dynamo.eval_frame._set_stance(stance)
+    torch._dynamo.eval_frame._stance = stance
 
 
 def capturing_higher_order_operator() -> bool:

@@ -24,7 +24,8 @@ BUILTIN_NAMESPACES = bind(
 
 def function_modes() -> list[Any]:
     """This thread's function modes, outermost first."""
-    return [_function_stack_at(depth) for depth in range(_len_function_stack())]
+    length = _len_function_stack()
+    return [_function_stack_at(depth) for depth in range(length)] if length else []
 
 
 def set_function_modes(stack: Sequence[Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any, ClassVar, NamedTuple
@@ -27,8 +28,12 @@ _RULES = RuleTable()
 # Every function that has rules, and every rule. dynamo guards what it reads from a list.
 _RULED: dict[Any, Spelling] = {}
 _RULE_FUNCTIONS: list[Callable[..., Any]] = []
+# For each class of mode, the functions that it is known to have no plan for.
+_PASSING: weakref.WeakKeyDictionary[type, set[Any]] = weakref.WeakKeyDictionary()
 # Their Python functions print, copy, run backward or only call the operator of the same name.
 _WITHOUT_BODIES = (_compat.TENSOR_MODULE, "torch.autograd", "torch.functional")
+# A library may make a new function for each call.
+_MOST_PLANS = 4096
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
@@ -67,6 +72,8 @@ class FunctionMode(Mode):
             _RULED.update(functions)
             _RULE_FUNCTIONS.append(fn)
             _cached_plan.cache_clear()
+            for passing in _PASSING.values():
+                passing.clear()
 
         return add
 
@@ -117,7 +124,7 @@ def _plan(cls: type[FunctionMode], func: Any) -> _Plan | None:
     return _Plan(name, has_body, wanted, rules, *spelling)
 
 
-_cached_plan: Any = functools.lru_cache(maxsize=4096)(_plan)
+_cached_plan: Any = functools.lru_cache(maxsize=_MOST_PLANS)(_plan)
 
 
 def _plan_as_constants(cls: type[FunctionMode], func: Any, rule_count: int) -> Any:
@@ -145,9 +152,12 @@ class _Entry(FunctionEntry):
 
     def __init__(self, mode: FunctionMode, inside: str | None = None) -> None:
         self.mode, self.inside = mode, inside
+        self.passing = set() if _is_dynamo_compiling() else _PASSING.setdefault(type(mode), set())
 
     @_compat.never_compiled(callees=True)
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not _is_dynamo_compiling() and func in self.passing and not pending.entry:
+            return func(*args, **kwargs) if kwargs else func(*args)
         mode = self.mode
         if _is_dynamo_compiling():
             _compat.around_this_graph(_with_modes_traced)
@@ -159,17 +169,21 @@ class _Entry(FunctionEntry):
         else:
             if pending.entry:
                 raise_swallowed()
-            plan = _cached_plan(type(mode), func)
+            if (plan := _cached_plan(type(mode), func)) is None and len(self.passing) < _MOST_PLANS:
+                self.passing.add(func)
         if plan is None:
             return func(*args, **kwargs) if kwargs else func(*args)
-        return self.follow(plan, func, args, kwargs or {})
+        return self.follow(plan, func, types, args, kwargs or {})
 
-    def follow(self, plan: _Plan, func: Any, args: Any, kwargs: Any) -> Any:
+    def follow(self, plan: _Plan, func: Any, types: Any, args: Any, kwargs: Any) -> Any:
         mode = self.mode
         if not (plan.wanted or plan.rules) or plan.name == self.inside:
-            if plan.has_body:
+            if not plan.has_body:
+                return func(*args, **kwargs)
+            if _is_dynamo_compiling() or _compat.function_modes():
                 return _with_body_under(self, func, lambda: func(*args, **kwargs))
-            return func(*args, **kwargs)
+            # No other mode is left to pass the call on.
+            return _Body(func, [self]).__torch_function__(func, types, args, kwargs)
         try:
             if plan.has_body:
                 call = functools.partial(mode._sk_call_function, plan, func, args, kwargs)

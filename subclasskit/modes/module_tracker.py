@@ -8,6 +8,7 @@ node is marked with the module that made it.
 from __future__ import annotations
 
 import collections
+import operator
 import threading
 import weakref
 from collections.abc import Callable
@@ -22,9 +23,10 @@ from .. import _compat
 from .._core.process_state import ProcessSetting
 from .._core.pytree import tensors_in
 from ..errors import SubclassError
-from .stack import BLOCK_HOOKS, Block, entered_modes, modes_in, open_blocks, tracing
+from .stack import BLOCK_HOOKS, Block, entered_modes, open_blocks, tracing
 
 _MADE_BY = "subclasskit.module"
+_tracks_modules = operator.attrgetter("_sk_modules")
 
 
 class CurrentModule(NamedTuple):
@@ -113,7 +115,7 @@ class _Tracker(ProcessSetting):
             return None
         stack = _running(self.calls.stack)
         # The hooks run in every thread, and must not touch the modules of one that did not ask.
-        if not stack and not any(mode._sk_modules for mode in entered_modes()):
+        if not stack and not any(map(_tracks_modules, entered_modes())):
             return None
         call = _Call(
             module,
@@ -152,7 +154,7 @@ class _Tracker(ProcessSetting):
                 stack[-1].earlier.append(node)
 
     def track_during(self, block: Block) -> None:
-        if not any(mode._sk_modules for mode in (*modes_in(block.stack), *block.functions)):
+        if not any(map(_tracks_modules, block.active)):
             return
         depth = len(_running(self.calls.stack))
 

@@ -113,6 +113,8 @@ def open_records() -> list[_Record]:
 
 
 def _note_block(block: Block) -> None:
+    if callers.outside_recomputable_code():
+        return
     # A region that called `sk.carry` itself would carry no mode when it is recomputed.
     records = [record for record in open_records() if record not in block.carried_from]
     for record in records:
@@ -128,7 +130,7 @@ def note_higher_order_operator(mode: StackEntry) -> None:
 def note_result(mode: StackEntry) -> None:
     """Records that the `dispatch` or a rule of `mode` has decided the result of an operator."""
     # A compiled graph has the mode in it whenever it runs.
-    if tracing.graph is not None:
+    if callers.outside_recomputable_code() or tracing.graph is not None:
         return
     for region in _regions_in_forward():
         if not (record := _record_of(region)).enters(mode):

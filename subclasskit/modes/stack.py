@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -69,7 +70,7 @@ def open_blocks() -> tuple[Block, ...]:
 
 def entered_modes() -> list[Any]:
     """The modes of the open blocks, even those that torch has popped to run their handlers."""
-    return [mode for block in open_blocks() for mode in (*modes_in(block.stack), *block.functions)]
+    return [mode for block in open_blocks() for mode in block.active]
 
 
 class Block:
@@ -103,10 +104,13 @@ class Block:
         self.stack, self.modes, self.carried_from = stack, modes, carried_from or ()
         self.is_carried = carried_from is not None
         self.functions = [mode for mode in modes if mode._sk_on_functions]
+        # Every `sk.Mode` that is on the stack or that this block adds.
+        self.active = modes_in(stack) + self.functions
         self.outer, self.outer_stack = open_blocks(), _compat.user_modes()
         for hook in BLOCK_HOOKS:
             hook(self)
-        _set_state(stack, (*self.outer, self))
+        _compat.set_user_modes(stack)
+        _compat.stash_obj_in_tls(_BLOCKS, (*self.outer, self))
         if self.functions:
             self._add_function_entries()
 
@@ -138,7 +142,8 @@ class Block:
                 self.cleanups[-1]()
                 self.cleanups.pop()
             # Last, so that an enclosing block finds this one for as long as it has work left.
-            _set_state(self.outer_stack, self.outer)
+            _compat.set_user_modes(self.outer_stack)
+            _compat.stash_obj_in_tls(_BLOCKS, self.outer)
             self.outer_stack = None
         _compat.set_eval_frame(self.callback)
 
@@ -175,6 +180,13 @@ def run_in_block(
 def innermost(owner: object, error: BaseException | None) -> Block:
     """The block that `owner` is about to leave: the last one, unless `error` is an interrupt."""
     blocks, stack = open_blocks(), _compat.user_modes()
+    if (
+        blocks
+        and (last := blocks[-1]).owner is owner
+        and len(stack) == len(last.stack)
+        and all(map(operator.is_, stack, last.stack))
+    ):
+        return last
     owned = [block for block in blocks if block.owner is owner]
     if not owned:
         raise SubclassError(
@@ -184,15 +196,8 @@ def innermost(owner: object, error: BaseException | None) -> Block:
     if error is not None and not isinstance(error, (Exception, GeneratorExit)):
         return owned[-1]
     last = blocks[-1]
-    if last.owner is not owner or list(map(id, stack)) != list(map(id, last.stack)):
-        later = last.owner if last.owner is not owner or not stack else stack[-1]
-        raise SubclassError(
-            f"{owner!r} is being left out of order: {later!r} was entered after it.\n"
-            "Leave modes in the reverse order of entry, and do not yield or await inside a block."
-        )
-    return last
-
-
-def _set_state(stack: Sequence[Any], blocks: tuple[Block, ...]) -> None:
-    _compat.set_user_modes(stack)
-    _compat.stash_obj_in_tls(_BLOCKS, blocks)
+    later = last.owner if last.owner is not owner or not stack else stack[-1]
+    raise SubclassError(
+        f"{owner!r} is being left out of order: {later!r} was entered after it.\n"
+        "Leave modes in the reverse order of entry, and do not yield or await inside a block."
+    )

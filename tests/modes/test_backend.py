@@ -1,3 +1,4 @@
+import functools
 import types
 import warnings
 
@@ -95,6 +96,22 @@ def test_results_gradients_and_records_equal_eager(how):
     for _ in range(2):
         assert_close(step(fast, model, x), expected)
         assert_same_records(taken(seen), records)
+
+
+def passed_on(forward):
+    return functools.wraps(forward)(lambda *args: forward(*args))
+
+
+class Decorated(Net):
+    forward = passed_on(Net.forward)
+
+
+def test_a_decorated_forward_keeps_its_module_names():
+    model, x, seen = Decorated(), torch.randn(4, 8), peak()
+    step(seen, model, x)
+    records = taken(seen)
+    step(compiled(model, seen, fullgraph=True), model, x)
+    assert_same_records(taken(seen), records)
 
 
 def test_inductor_really_rounds_with_dynamic_shapes_and_records():

@@ -17,9 +17,9 @@ from ..backend import BACKENDS
 from ..stack import BLOCK_HOOKS, Block, entered_modes, function_modes_in, modes_in
 
 
-def _needs_eager(stack: list[Any], functions: list[Any]) -> bool:
+def _needs_eager(modes: list[Any]) -> bool:
     # dynamo traces a function mode, but runs none of the hooks that track modules.
-    return bool(modes_in(stack)) or any(mode._sk_modules for mode in functions)
+    return any([mode._sk_modules or not mode._sk_on_functions for mode in modes])
 
 
 def _warn_of_missing_modes() -> None:
@@ -48,7 +48,8 @@ class _EagerUnderModes:
 
     @property
     def stance(self) -> str:
-        if _needs_eager(_compat.user_modes(), function_modes_in(_compat.function_modes())):
+        modes = modes_in(_compat.user_modes()) + function_modes_in(_compat.function_modes())
+        if _needs_eager(modes):
             if not _compat.capturing_higher_order_operator():
                 return "force_eager"
             # Otherwise each call is captured anew. The mode undoes this when it runs.
@@ -78,13 +79,16 @@ class _Stance(ProcessSetting):
             _compat.set_compiler_stance(current.usual)
 
     def stay_eager_during(self, block: Block) -> None:
-        if not _needs_eager(block.stack, block.functions):
+        if not _needs_eager(block.active):
             return
 
+        # The guard is per thread, and a backward thread never closes the blocks it inherits.
+        guarded = bool(block.outer) and any(
+            outer.thread == block.thread and _needs_eager(outer.active) for outer in block.outer
+        )
+
         def leave() -> None:
-            # The guard is per thread, and a backward thread never closes the blocks it inherits.
-            outer = (b for b in block.outer if b.thread == block.thread)
-            _compat.guard_against_modes(any(_needs_eager(b.stack, b.functions) for b in outer))
+            _compat.guard_against_modes(guarded)
             self.release(block)
 
         block.cleanups.append(leave)

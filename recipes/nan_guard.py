@@ -1,46 +1,61 @@
-"""Find the first operator, and its module, to make a NaN or an infinity.
+"""Find the first operator, and its module, to make a NaN, at the cost of one wait a step.
 
 A loss that is NaN says nothing of where it went wrong, and anomaly detection only checks backward.
-This mode raises at the first operator, in forward, backward or the optimizer, whose result has a
-kind of non-finite value that its inputs did not. An attention mask of -inf therefore passes, and
-the NaN from a row that is masked entirely does not.
+This probe keeps the largest element of each result, in forward, backward and the optimizer. That is
+NaN exactly if some element is, so an attention mask of -inf passes. The values stay on the device
+until `check` reads them all at once, and the probe can be compiled into the model.
 
-It reads every input and result, which is slow and waits for the device. Uninitialised memory that
-happens to hold a NaN can hide a fault or be blamed for one.
+The step has finished by then, so check before `optimizer.step()` to save the weights. A NaN in the
+data is blamed on the first operator to pass it on, and so is one in uninitialised memory.
 """
+
+import contextlib
+import math
 
 import torch
 from torch import nn
 
 import subclasskit as sk
 
-NOTHING, INFINITY, NAN = range(3)
+
+def is_readable(t):
+    has_maximum = t.is_complex() or (t.is_floating_point() and t.itemsize > 1)
+    return has_maximum and t.layout == torch.strided and not t.is_meta and t.numel() > 0
 
 
-def worst(*values):
-    """The worst kind of value among the tensors and numbers."""
-    numbers = [torch.tensor(v, dtype=torch.float64) for v in values if isinstance(v, float)]
-    tensors = [
-        t for t in sk.tensors_in(*values, numbers) if t.is_floating_point() or t.is_complex()
-    ]
-    readable = [t for t in tensors if t.layout == torch.strided and not t.is_meta]
-    faults = (NAN if t.isnan().any() else INFINITY for t in readable if not t.isfinite().all())
-    return max(faults, default=NOTHING)
-
-
-@sk.mode(modules=True)
-def nan_guard(op, args, kwargs):
+@sk.probe(modules=True)
+def largest(op, args, kwargs, out):
     if op.is_view or "empty" in op.name() or "resize" in op.name():
-        return op(*args, **kwargs)
-    # Before the call, since an in-place operator overwrites its input.
-    given = worst(*args, *kwargs.values())
-    out = op(*args, **kwargs)
+        return None
     # The foreach operators of an optimizer write to their first argument and return nothing.
-    made = worst(args[:1] if out is None else out)
-    if made > given:
-        kind = "a NaN" if made == NAN else "an infinity"
-        raise FloatingPointError(f"{op} made {kind} in {sk.current_module()}")
-    return out
+    results = filter(is_readable, sk.tensors_in(args[:1] if out is None else out))
+    found = [(t.abs() if t.is_complex() else t).amax() for t in results]
+    return torch.stack(found).amax() if len(found) > 1 else next(iter(found), None)
+
+
+def check(probe):
+    """Raises if `probe`, which is a `largest()`, has seen a NaN since the last check."""
+    records = list(probe.records)
+    probe.clear()
+    by_device = {}
+    for record in records:
+        by_device.setdefault(record.value.device, []).append(record.value)
+    if not any(torch.stack(values).isnan().any() for values in by_device.values()):
+        return
+    overflow = ""
+    for op, module, value in records:
+        if value.isnan():
+            raise FloatingPointError(f"{op} made a NaN in {module}{overflow}")
+        if value == math.inf and not overflow:
+            overflow = f", after {op} made an infinity in {module}"
+
+
+@contextlib.contextmanager
+def nan_guard():
+    """Checks at the end of the block, which should be one step."""
+    with largest() as probe:
+        yield
+    check(probe)
 
 
 class Length(nn.Module):
@@ -55,38 +70,62 @@ class Log(nn.Module):
         return x.log()
 
 
+class Net(nn.Module):
+    def __init__(self, last):
+        super().__init__()
+        self.first, self.last = nn.Linear(4, 4, bias=False), last
+
+    def forward(self, x):
+        return self.last(self.first(x))
+
+
 def gradient(model, x):
     model.zero_grad()
     model(x).sum().backward()
-    return model[0].weight.grad
+    return model.first.weight.grad
+
+
+def guarded(model, x):
+    with nan_guard():
+        gradient(model, x)
+
+
+def compiled_and_guarded(model, x):
+    probe = largest()
+    # Leave `compiler` out for inductor, which is faster but takes longer to compile.
+    backend = sk.compile_backend(probe, compiler="aot_eager")
+    gradient(torch.compile(model, backend=backend, fullgraph=True), x)
+    check(probe)
 
 
 def main():
     torch.manual_seed(0)
     for last, x, expected in [
-        (Log(), torch.randn(8, 4), "aten.log.default made a NaN in Sequential.1 (forward)"),
+        (Log(), torch.randn(8, 4), "aten.log.default made a NaN in Net.last (forward)"),
         (
             Length(),
             torch.zeros(8, 4),
-            "aten.div.Tensor made an infinity in Sequential.1 (backward)",
+            "aten.mul.Tensor made a NaN in Net.last (backward), "
+            "after aten.div.Tensor made an infinity in Net.last (backward)",
         ),
     ]:
-        model = nn.Sequential(nn.Linear(4, 4, bias=False), last)
-        assert not (model(x).isfinite().all() and gradient(model, x).isfinite().all())
-        try:
-            with nan_guard():
-                gradient(model, x)
-        except FloatingPointError as error:
-            print(error)
-            assert str(error) == expected
-        else:
-            raise AssertionError("the guard missed a fault that plain torch shows")
+        model = Net(last)
+        assert model(x).isnan().any() or gradient(model, x).isnan().any()
+        for step in (guarded, compiled_and_guarded):
+            try:
+                step(model, x)
+            except FloatingPointError as error:
+                assert str(error) == expected, error
+            else:
+                raise AssertionError("the guard missed a fault that plain torch shows")
+        print(expected)
+    print("The compiled model reports the same.")
 
     layer = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.0)
     x, mask = torch.randn(3, 4), nn.Transformer.generate_square_subsequent_mask(3)
     with nan_guard():
-        guarded = layer(x, mask)
-    torch.testing.assert_close(guarded, layer(x, mask))
+        out = layer(x, mask)
+    torch.testing.assert_close(out, layer(x, mask))
     print("A transformer layer with a causal mask of -inf passes, and matches plain torch.")
 
 

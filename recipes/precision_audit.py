@@ -4,6 +4,9 @@ A model that misbehaves in float16 does not say where. This mode runs each opera
 in float64 on the same inputs, so an error is charged to the operator that made it and not to those
 that inherit it. The model's own results are not changed.
 
+It is a mode and not a probe, because it has to copy the inputs before an in-place operator writes
+to them. As a probe's do, its figures stay on the device until they are read.
+
 It more than doubles the time, and needs a device with float64. Random operators cannot be run
 twice, and are left out; those with no float64 kernel are listed in `unchecked`.
 
@@ -11,7 +14,7 @@ Usage: python precision_audit.py [folder for the plot]
 """
 
 import sys
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from pathlib import Path
 
 import torch
@@ -31,7 +34,7 @@ def widened(value):
 
 class PrecisionAudit(sk.Mode, modules=True):
     def __init__(self):
-        self.found = defaultdict(lambda: {"error": 0.0, "overflow": 0, "underflow": 0})
+        self.figures = {}
         self.unchecked = set()
 
     def dispatch(self, op, args, kwargs):
@@ -54,15 +57,26 @@ class PrecisionAudit(sk.Mode, modules=True):
         return out
 
     def compare(self, got, wanted):
-        row = self.found[sk.current_module()]
-        row["overflow"] += int((got.isinf() & wanted.isfinite()).sum())
-        row["underflow"] += int(((got == 0) & (wanted != 0)).sum())
         finite = got.isfinite() & wanted.isfinite()
-        if size := wanted[finite].norm():
-            row["error"] = max(row["error"], float((got - wanted)[finite].norm() / size))
+        size = wanted.where(finite, 0).norm()
+        error = ((got - wanted).where(finite, 0).norm() / size).where(size > 0, 0)
+        overflow = (got.isinf() & wanted.isfinite()).sum()
+        underflow = ((got == 0) & (wanted != 0)).sum()
+        place = sk.current_module()
+        worst, over, under = self.figures.get(place, (error, 0, 0))
+        self.figures[place] = error.maximum(worst), over + overflow, under + underflow
+
+    @property
+    def found(self):
+        """The worst relative error and the two counts, for each module and pass."""
+        return {
+            place: {"error": float(error), "overflow": int(over), "underflow": int(under)}
+            for place, (error, over, under) in self.figures.items()
+        }
 
     def plot(self, path):
-        names = list(dict.fromkeys(place.name for place in self.found))
+        found = self.found
+        names = list(dict.fromkeys(place.name for place in found))
         titles = ("Worst relative error", "Values that overflowed", "Values flushed to zero")
         figure = Figure(figsize=(9, 3), layout="constrained")
         panels = figure.subplots(1, 3, sharey=True)
@@ -70,7 +84,7 @@ class PrecisionAudit(sk.Mode, modules=True):
             panels, ("error", "overflow", "underflow"), titles, strict=True
         ):
             for backward, label in enumerate(("forward", "backward")):
-                widths = [self.found.get((name, backward), {}).get(key, 0) for name in names]
+                widths = [found.get((name, backward), {}).get(key, 0) for name in names]
                 rows = [row - 0.2 + 0.4 * backward for row in range(len(names))]
                 axes.barh(rows, widths, 0.4, label=label, log=key == "error")
             axes.set_title(title)

@@ -1,7 +1,7 @@
 """Train a character-level transformer whose weights are annotated and wrapped, under two modes.
 
 Two annotations say how a weight is sharded and whether it decays. A wrapper keeps half of each
-matrix at zero. One mode stops at the first NaN, and another counts operators. None of the five
+matrix at zero. One mode traces a NaN to its source, and another counts operators. None of the five
 knows of the others, and the model is ordinary torch code. The same run is then made in plain torch,
 with lists of names and masks to keep by hand, and the losses must agree.
 
@@ -11,6 +11,7 @@ Usage: python quickstart.py [a UTF-8 text file; by default, Python's own referen
 """
 
 import copy
+import functools
 import sys
 from collections import Counter
 from pydoc_data.topics import topics
@@ -52,13 +53,20 @@ class Pruned:
         return Pruned(dense * self.mask, self.mask)
 
 
-@sk.mode(modules=True)
-def nan_guard(op, args, kwargs):
-    out = op(*args, **kwargs)
-    computed = not op.is_view and "empty" not in op.name()
-    if computed and any(t.isnan().any() for t in sk.tensors_in(out)):
-        raise FloatingPointError(f"{op} made a NaN in {sk.current_module()}")
-    return out
+@sk.probe(modules=True)
+def nan_guard(op, args, kwargs, out):
+    if op.is_view or "empty" in op.name():
+        return None
+    # A maximum is NaN if any element is. It stays on the device until the step is over.
+    found = [t.amax() for t in sk.tensors_in(out) if t.is_floating_point()]
+    return functools.reduce(torch.maximum, found) if found else None
+
+
+def stop_at_nan(guard):
+    if torch.stack([record.value for record in guard.records]).isnan().any():
+        op, module, _ = next(record for record in guard.records if record.value.isnan())
+        raise FloatingPointError(f"{op} made a NaN in {module}")
+    guard.clear()
 
 
 @sk.observer
@@ -111,6 +119,26 @@ def train(model, decayed, undecayed, batches):
         yield loss.item()
 
 
+def annotate_and_wrap(model):
+    sk.annotate(model, Sharded, where=lambda name, p: p.dim() == 2)
+    sk.annotate(model, Sharded, where="*.linear2.weight", shard_dim=1)
+    sk.annotate(model, NoDecay, where=lambda name, p: p.dim() == 1)
+    sk.annotate(model.embed, NoDecay)
+    sk.annotate(model.position, NoDecay)
+    sk.wrap(model, lambda w: Pruned(w, larger_half(w)), where=lambda name, p: p.dim() == 2)
+
+
+def train_under_modes(model, batches, counts):
+    decayed = [p for p in model.parameters() if not isinstance(p, NoDecay)]
+    undecayed = [p for p in model.parameters() if isinstance(p, NoDecay)]
+    guard, losses = nan_guard(), []
+    with sk.fuse(guard, count(into=counts)):
+        for loss in train(model, decayed, undecayed, batches):
+            stop_at_nan(guard)
+            losses.append(loss)
+    return losses
+
+
 def train_in_plain_torch(model, batches):
     named = dict(model.named_parameters())
     masks = {name: larger_half(p) for name, p in named.items() if p.dim() == 2}
@@ -152,18 +180,9 @@ def main(path=None):
     model = Transformer(len(letters))
     plain = copy.deepcopy(model)
 
-    sk.annotate(model, Sharded, where=lambda name, p: p.dim() == 2)
-    sk.annotate(model, Sharded, where="*.linear2.weight", shard_dim=1)
-    sk.annotate(model, NoDecay, where=lambda name, p: p.dim() == 1)
-    sk.annotate(model.embed, NoDecay)
-    sk.annotate(model.position, NoDecay)
-    sk.wrap(model, lambda w: Pruned(w, larger_half(w)), where=lambda name, p: p.dim() == 2)
-
-    decayed = [p for p in model.parameters() if not isinstance(p, NoDecay)]
-    undecayed = [p for p in model.parameters() if isinstance(p, NoDecay)]
+    annotate_and_wrap(model)
     counts = Counter()
-    with nan_guard(), count(into=counts):
-        losses = list(train(model, decayed, undecayed, tqdm(batches, "subclasskit")))
+    losses = train_under_modes(model, tqdm(batches, "subclasskit"), counts)
     expected = list(train_in_plain_torch(plain, tqdm(batches, "plain torch")))
 
     print("\nGenerated classes:")

@@ -14,6 +14,7 @@ from transformers.integrations.accelerate import expand_device_map
 from transformers.quantizers import HfQuantizer, register_quantizer
 
 from .._compat import transformers as private
+from .._core.fields import equal
 from .._core.module_tree import named_modules, named_slots
 from ..errors import ArgumentError
 from ..models.fields import Fields
@@ -148,6 +149,7 @@ class EncodeQuantizer(HfQuantizer):
         super().remove_quantization_config(model)
         remove_guard(model.config)
         vars(model).pop("tie_weights", None)
+        vars(model).pop("save_pretrained", None)
         if self.hook is not None:
             self.hook.remove()
 
@@ -173,6 +175,7 @@ def attach(model: ModuleT) -> ModuleT:
             config = vars(module).get("config")
             if isinstance(config, PreTrainedConfig) and not hasattr(config, "quantization_config"):
                 config.quantization_config = description([])
+                add_guard(config)
     return model
 
 
@@ -188,6 +191,7 @@ def _attach(model: Any) -> None:
         quantizer = model.hf_quantizer = EncodeQuantizer(description([]))
     if quantizer.hook is None:
         quantizer.hook = model.register_load_state_dict_pre_hook(LoadEncoded())
+    model.save_pretrained = functools.partial(save_pretrained, model)
     sources = {name.rpartition(".")[0] for name in model.all_tied_weights_keys.values()}
     tied = (
         m for name, m in model.named_modules() if name in sources or isinstance(m, nn.Embedding)
@@ -198,6 +202,27 @@ def _attach(model: Any) -> None:
         vars(model).pop("tie_weights", None)
 
 
+def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Stands in for the method, which ignores `state_dict` on a model that has a quantizer."""
+    state = args[2] if len(args) > 2 else kwargs.get("state_dict")
+    fields = [k for k, t in (state or {}).items() if _EXPOSED_FIELD.search(k) or _is_encoded(t)]
+    if state is not None and (not fields or private.saves_only_adapters(model)):
+        model = copy.copy(model)
+        model.config = copy.copy(model.config)
+        HfQuantizer.remove_quantization_config(model.hf_quantizer, model)
+        remove_guard(model.config)
+    elif fields and not equal(state, model.state_dict()):
+        raise ArgumentError(
+            f"save_pretrained: `state_dict` is not the model's own, and {fields[0]} in it is "
+            "encoded or exposed.\nLoad it into the model first, or pass plain weights."
+        )
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _is_encoded(value: Any) -> bool:
+    return is_wrapper(unwrap_transparent(value))
+
+
 def _is_exposed(model: nn.Module) -> bool:
     return any(isinstance(module, Fields) for module in model.modules())
 
@@ -205,5 +230,4 @@ def _is_exposed(model: nn.Module) -> bool:
 def _holds_fields(model: nn.Module) -> bool:
     """Whether the state dict is more than the plain values under the usual names."""
     slots = named_slots(named_modules(model)).values()
-    tensors = (unwrap_transparent(slot.get()) for slot in slots if slot.persistent)
-    return any(map(is_wrapper, tensors)) or _is_exposed(model)
+    return any(_is_encoded(slot.get()) for slot in slots if slot.persistent) or _is_exposed(model)

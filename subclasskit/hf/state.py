@@ -99,7 +99,8 @@ def flatten(model: Any, weights: Weights) -> State:
     found = manifest(model).annotations
     annotations = {name: writer.annotations(each, name) for name, each in found.items()}
     stored, layout = _plain(tensors, state)
-    written = [*records.values(), *({"annotations": node} for node in annotations.values())]
+    written: list[Any] = [{"annotations": node} for node in annotations.values()]
+    written += records.values()
     header = files.new_header(_KIND, version_of(written)) | layout
     header |= {"wrappers": records, "annotations": annotations, "on_cpu": on_cpu}
     header["frozen"] = [name for name, param in named.items() if not param.requires_grad]

@@ -51,7 +51,7 @@ def tie_weights(model: Any, missing_keys: Any = None, recompute_mapping: bool = 
 def _twin(fields: Fields) -> Fields:
     """Another parametrization that holds the same tensors."""
     holders = [module for module in fields.modules() if isinstance(module, Holder)]
-    shared = [*fields.parameters(), *fields.buffers()]
+    shared: list[Any] = [*fields.parameters(), *fields.buffers()]
     shared += [vars(each).get(key) for each in holders for key in ("_sk_tied", "_sk_statics")]
     memo = {id(value): value for value in shared}
     twin = copy.deepcopy(fields, memo)

@@ -23,7 +23,7 @@ def announce(model: nn.Module) -> None:
         warn_once(
             "old transformers",
             f"This version of transformers is not supported ({error}), so save_pretrained cannot "
-            'store encoded or exposed weights. Use sk.save, or: pip install "subclasskit[hf]"',
+            "store encoded or exposed weights. Use sk.save, or upgrade transformers.",
             stacklevel=3,
         )
     else:

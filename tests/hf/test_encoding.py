@@ -196,8 +196,12 @@ def test_a_device_map_counts_the_encoded_size(dense, tmp_path):
     assert torch.equal(logits(again), logits(model))
 
 
-def test_encoded_weights_may_not_go_to_the_disk(dense, tmp_path):
-    options = {"device_map": {"model": "disk", "lm_head": "cpu"}, "offload_folder": tmp_path}
+def test_only_dense_weights_may_go_to_the_disk(dense, tmp_path):
+    places = {"model.layers": "cpu", "model.rotary_emb": "cpu", "model.embed_tokens": "cpu"}
+    places |= {"lm_head": "cpu", "model.norm": "disk"}
+    options = {"device_map": places, "offload_folder": tmp_path}
+    assert torch.equal(logits(load(dense, Int8, loading=options)), logits(load(dense, Int8)))
+    options["device_map"] = places | {"model.layers": "disk"}
     with pytest.raises(sk.ArgumentError, match=r"down_proj\.weight.* on the disk"):
         load(dense, Int8, loading=options)
 

@@ -28,6 +28,7 @@ from .models import (
     logits,
     qlora,
     reloaded,
+    values,
     with_everything,
 )
 
@@ -62,6 +63,7 @@ def refused(name, words, **options):
         raise AssertionError(f"{name} was opened")
 
 refused("llama", "import subclasskit.hf")
+refused("part", "import subclasskit.hf")
 refused("llama", "import subclasskit.hf", ignore_mismatched_sizes=True)
 refused("llama", "ignore_mismatched_sizes", config=tf.AutoConfig.from_pretrained(f"{folder}/plain"))
 for name in ("sk_save", "sk_save_exposed"):
@@ -89,6 +91,8 @@ def test_another_process_gets_the_same_logits_or_an_error(tmp_path):
     for name, model in models.items():
         model.save_pretrained(tmp_path / name, max_shard_size="20KB")
     torch.save({name: logits(model) for name, model in models.items()}, tmp_path / "logits.pt")
+    sk.expose(sk.wrap((part := built()).model.layers, Int8.encode, "*proj.weight"))
+    part.save_pretrained(tmp_path / "part")
     for name, model in {"sk_save": int8(), "sk_save_exposed": sk.expose(int8())}.items():
         built().config.save_pretrained(tmp_path / name)
         sk.save(model, tmp_path / name / "model.safetensors")
@@ -113,6 +117,28 @@ def test_annotations_and_transparent_wrappers_save_an_ordinary_checkpoint(tmp_pa
             assert (tmp_path / folder / name).read_bytes() == (
                 tmp_path / "want" / name
             ).read_bytes()
+
+
+def test_a_state_dict_of_plain_weights_is_saved_as_an_ordinary_checkpoint(tmp_path):
+    model, other = int8(), built(initializer_range=0.1)
+    model.save_pretrained(tmp_path / "before")
+    model.save_pretrained(tmp_path / "plain", state_dict=other.state_dict())
+    assert "subclasskit" not in (tmp_path / "plain/config.json").read_text()
+    assert_same(tf.AutoModelForCausalLM.from_pretrained(tmp_path / "plain"), other)
+    decoded = reloaded(model, tmp_path / "decoded", state_dict=values(model))
+    assert_same(decoded, sk.unwrap(int8()))
+    assert_same(reloaded(model, tmp_path / "after"), model)
+
+
+@pytest.mark.parametrize("exposed", [False, True])
+def test_a_state_dict_with_fields_has_to_be_the_models_own(exposed, tmp_path):
+    model = sk.expose(int8()) if exposed else int8()
+    state = copy.deepcopy(model.state_dict())
+    assert_same(reloaded(model, tmp_path / "own", state_dict=state), model)
+    state["model.norm.weight"] += 1
+    with pytest.raises(sk.ArgumentError, match="not the model's own"):
+        model.save_pretrained(tmp_path / "other", True, state)
+    assert not (tmp_path / "other").exists()
 
 
 def test_saving_leaves_a_shared_config_alone(tmp_path):
@@ -206,6 +232,8 @@ def test_copies_pickles_and_sk_load_can_be_saved(tmp_path):
     )
     for other in others:
         assert_same(reloaded(other, tmp_path / "folder"), model)
+        other.model.norm.weight.data += 1
+        assert_same(reloaded(other, tmp_path / "changed"), other)
 
 
 def test_a_model_that_is_exposed_in_part_never_reloads_at_random(tmp_path):

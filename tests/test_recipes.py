@@ -25,6 +25,7 @@ RECIPES = sorted(path.stem for path in (ROOT / "recipes").glob("*.py"))
 # It needs a launcher and several processes, and is run by tests/distributed.
 LAUNCHED = ["sharded_training"]
 FORMATS = [f"subclasskit.formats.{name}" for name in formats.__all__]
+ENCODE_CONFIG = "subclasskit.hf.EncodeConfig"
 NUMBER = r"[-+]?\d[\d,]*(?:\.\d+)?(?:e[-+]\d+)?"
 
 
@@ -67,6 +68,12 @@ def qlora_figures(output):
     stored, dense = row(output, "The blocks take")
     assert dense / stored > 5.5 and "LoRA over Int4" in output
     assert row(output, "saved and reloaded")[0] < row(output, "float32")[0] - 0.1
+
+
+def finetune_llm_figures(output):
+    dense, encoded, tuned = (row(output, name) for name in ("float32", "Int4", "tuned"))
+    assert dense[0] > 6 * encoded[0] and max(encoded[1], tuned[1]) < dense[0]
+    assert tuned[2] < encoded[2] < 1.4 * dense[2]
 
 
 def pruning_figures(output):
@@ -143,6 +150,7 @@ def structured_layers_figures(output):
 FIGURES = {
     "block_diagonal": block_diagonal_figures,
     "compress_gpt2": compress_gpt2_figures,
+    "finetune_llm": finetune_llm_figures,
     "interval_bounds": interval_bounds_figures,
     "kv_cache": kv_cache_figures,
     "maml": maml_figures,
@@ -214,7 +222,7 @@ def private_names(tree):
         return name.startswith("_") and not name.endswith("__") and name != "_replace"
 
     for path in imports(tree):
-        is_inside = path.startswith("subclasskit.") and path not in FORMATS
+        is_inside = path.startswith("subclasskit.") and path not in (*FORMATS, ENCODE_CONFIG)
         if is_inside or any(map(is_private, path.split("."))):
             yield path
     for node in ast.walk(tree):
@@ -244,6 +252,7 @@ def test_recipe_uses_no_private_name(name):
         "import torch.utils._pytree",
         "from torch import _C",
         "from subclasskit.wrappers import wrapper_state",
+        "from subclasskit.hf import loading",
         "sk.wrappers",
         "getattr(t, '_sk_spec')",
         "def __torch_dispatch__(): pass",
@@ -291,6 +300,10 @@ STRUCTURED_WITHOUT_ENCODE = {
 CASES = {
     "compress_gpt2.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
     "custom_parameter.Tagged": (lambda m, t: m.Tagged(t, "owner"), {}),
+    "finetune_llm.LoRA": (
+        low_rank,
+        {"expected_raises": dict.fromkeys(WRITING, "it has no encode")},
+    ),
     "dual_numbers.Dual": (lambda m, t: m.Dual.lift(t), {"checks": "companions"}),
     "interval_bounds.Interval": (lambda m, t: m.Interval.lift(t), {"checks": "companions"}),
     "module_autograd.Node": (lambda m, t: m.Node(t, "module", 1, 2), {}),

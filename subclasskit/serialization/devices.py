@@ -15,10 +15,9 @@ from .tensor_codec import Replacing, Writer
 
 def _field_devices(tensor: torch.Tensor, where: str) -> dict[str, torch.device]:
     fields: dict[str, torch.Tensor] = {}
-    if is_wrapper(tensor):
-        # A field that could not be stored, such as one on meta, has no device to keep.
-        with contextlib.suppress(ArgumentError):
-            Writer(functools.partial(add_tensor, fields)).payload(tensor, where)
+    # A field that could not be stored, such as one on meta, has no device to keep.
+    with contextlib.suppress(ArgumentError):
+        Writer(functools.partial(add_tensor, fields)).payload(tensor, where)
     return {key: field.device for key, field in fields.items()}
 
 
@@ -34,7 +33,7 @@ def fetcher(
 
     A field goes where `old` has it; else to the CPU if it was offloaded there; else with the value.
     """
-    devices = _field_devices(old, prefix or name)
+    devices = _field_devices(old, prefix or name) if is_wrapper(old) else {}
     home = device if old.is_meta else old.device
 
     def fetch(key: str) -> torch.Tensor:

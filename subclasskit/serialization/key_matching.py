@@ -80,13 +80,17 @@ def match_keys(
                 )
         _check_kind(name, record, own[0], old)
         _check_ties(name, own, id(old) in claimed)
-        is_parameter = isinstance(old, nn.Parameter) or any(slot.is_parameter for slot in own)
+        is_parameter = own[0].is_parameter or _has_parameter(old, own)
         requires_grad = files.expect(record.get("requires_grad", False), bool, '"requires_grad"')
         fresh = id(old) not in claimed
         own += unnamed.pop(id(old), ())
         items.append(LoadItem(name, record, payload, own, old, fresh, is_parameter, requires_grad))
         claimed.add(id(old))
     return items
+
+
+def _has_parameter(old: torch.Tensor, slots: list[Slot]) -> bool:
+    return isinstance(old, nn.Parameter) or any(slot.is_parameter for slot in slots)
 
 
 def check_names(

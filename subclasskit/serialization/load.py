@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import json
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -151,11 +150,15 @@ def _plan_saved(
         ]
 
     def build(item: LoadItem) -> torch.Tensor:
-        with files.parsing(path):
-            is_sharded = following.is_dtensor(item.old)
+        is_sharded = following.is_dtensor(item.old)
+        try:
             built = _build(item, _mapped(file, item) if is_sharded else _reader(file, item, device))
             if not file.has_checksum:
                 integrity.check_forms(built, item.name)
+        except Exception:
+            # Entering this for each of many tiny tensors would be slow.
+            with files.parsing(path):
+                raise
         return build_shard(item, built.detach(), device) if is_sharded else built
 
     return _Plan(modules, slots, items, build, file.peek, extra_state, created)
@@ -216,7 +219,7 @@ def _restore(model: nn.Module, plan: _Plan, progress: Progress | None, undo: Tra
         item.built is not None or any(slot.get() is not item.old for slot in item.slots)
         for item in items
     )
-    with_options = []
+    with_options, wrapped = [], []
     for item in items:
         old = item.old
         if parts_of(type(old)).with_options:
@@ -226,6 +229,7 @@ def _restore(model: nn.Module, plan: _Plan, progress: Progress | None, undo: Tra
             old.requires_grad = item.requires_grad
         if item.built is not None or len(item.slots) > 1:
             _assign(item, undo)
+            wrapped += item.slots if is_wrapper(item.slots[0].get()) else ()
     for item, before in with_options:
         _keep_own_fields(item, before, undo)
     annotated = [item for item in items if item.annotations]
@@ -238,8 +242,7 @@ def _restore(model: nn.Module, plan: _Plan, progress: Progress | None, undo: Tra
     writes += [(hook, module, _compat.no_incompatible_keys()) for module, hook in hooks]
     last: list[Step] = [(preserve, model)] if annotated else []
     # No module has seen these wrappers assigned, and some may have fields to leave out.
-    wrapped = (item for item in items if item.built is not None and is_wrapper(item.built))
-    last += [(add_hooks, slot.module, slot.get()) for item in wrapped for slot in item.slots]
+    last += [(add_hooks, slot.module, slot.get()) for slot in wrapped]
     # Copying cannot fail, so the old values are kept only if code follows that may.
     if extra_state or replaces or any(_runs_foreign_hook(module) for module, _ in hooks):
         for target in (t for item in items for t in (item.targets or {}).values()):
@@ -305,7 +308,8 @@ def _targets(item: LoadItem, file: TensorFile) -> dict[str, torch.Tensor] | None
     elif is_wrapper(old):
         writer = Writer(partial(add_tensor, targets))
         try:
-            if json.dumps(writer.payload(old, item.name)) != json.dumps(payload):
+            # `==` would take 1 for True or 1.0.
+            if repr(writer.payload(old, item.name)) != repr(payload):
                 return None
         except ArgumentError:
             return None
@@ -352,8 +356,7 @@ def _assign(item: LoadItem, undo: Transaction) -> None:
     for slot in item.slots:
         if (before := slot.get()) is not tensor:
             slot.put(tensor, undo)
-        add_hooks(slot.module, tensor)
-        if is_wrapper(tensor) and slot.is_parameter and isinstance(slot.module, nn.RNNBase):
+        if isinstance(slot.module, nn.RNNBase) and slot.is_parameter and is_wrapper(tensor):
             # Only an assignment tells an RNN that it can no longer flatten its weights.
             undo.on_rollback(setattr, slot.module, slot.key, before)
             setattr(slot.module, slot.key, tensor)

@@ -131,7 +131,8 @@ def _record(entry: Entry, names: Mapping[int, str], writer: Writer) -> dict[str,
     if tied:
         record["tied"] = tied
     if parts_of(type(tensor)).annotations and (found := links.persistent(annotations_of(tensor))):
-        record["annotations"] = writer.annotations(links.to_links(found, names), name)
+        found = found if links.is_constant(found) else links.to_links(found, names)
+        record["annotations"] = writer.annotations(found, name)
     return record
 
 

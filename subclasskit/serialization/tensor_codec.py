@@ -98,6 +98,11 @@ def _why_unstorable(tensor: torch.Tensor) -> str | None:
     return None
 
 
+def _form_node(item: Any) -> Any:
+    """A quicker `Encoder.value`, since a form has only dtypes and integers."""
+    return {"dtype": json_codec.DTYPE_NAMES[item]} if type(item) is torch.dtype else item
+
+
 class Writer(json_codec.Encoder):
     def __init__(self, store: Callable[[torch.Tensor, str], Any]) -> None:
         self._store = store
@@ -115,7 +120,7 @@ class Writer(json_codec.Encoder):
             body = {
                 "class": registry.name_of(cls),
                 "fields": self._fields(cls, fields, where, depth + 1),
-                "form": {key: self.value(item, where, {}) for key, item in form.items()},
+                "form": {key: _form_node(item) for key, item in form.items()},
             }
             return {"wrapper": body}
         if cause := _why_unstorable(tensor):
@@ -183,13 +188,17 @@ class Reader(json_codec.Decoder):
         if tag != "wrapper":
             raise ValueError(f"{where} has the unknown tag {tag!r}")
         cls = _lookup(body["class"], "wrapper", where)
-        form = {key: self.value(item, where, {}) for key, item in body["form"].items()}
+        form = {key: self._form_value(item, where) for key, item in body["form"].items()}
         given = self._fields(cls, body["fields"], where, depth + 1)
         json_codec.check_fields(cls, given, *_all_and_required(cls), where)
         if _left_out(cls):
             given |= self._own_fields(cls, given, where)
         device = None if self._place is None else self._place.device
         return wrapper_from_state(WrapperState(cls, given, form), device=device)
+
+    def _form_value(self, node: Any, where: str) -> Any:
+        is_sizes = type(node) is list and {int}.issuperset(map(type, node))
+        return node if is_sizes else self.value(node, where, {})
 
     def _own_fields(self, cls: type, given: Mapping[str, Any], where: str) -> dict[str, Any]:
         place = self._place

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -22,16 +23,20 @@ def version_of(records: Iterable[Mapping[str, Any]], values: Iterable[Any] = ())
 
 
 def _fields_are_new(cls: type, fields: Mapping[str, Any]) -> bool:
-    for field in declared_fields(cls):
-        if not (field.persistent or field.has_default):
-            return True
-    return any(map(_value_is_new, fields.values()))
+    return _has_unfilled_field(cls) or any(map(_value_is_new, fields.values()))
+
+
+@functools.cache
+def _has_unfilled_field(cls: type) -> bool:
+    return not all(field.persistent or field.has_default for field in declared_fields(cls))
 
 
 def _wrapper_is_new(body: Mapping[str, Any]) -> bool:
     cls, fields = registry.lookup(body["class"]), body["fields"]
-    if any(field.follows for field in declared_fields(cls)):
+    if cls._sk_spec.companions:  # type: ignore[attr-defined]
         return True
+    if all(type(node) is dict and "tensor" in node for node in fields.values()) and fields:
+        return _has_unfilled_field(cls)
     # Version 1 has a tensor in at least one field, and none in a container.
     if not any(map(_is_tensor, fields.values())) or any(map(_lists_tensor, fields.values())):
         return True

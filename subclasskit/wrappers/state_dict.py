@@ -68,7 +68,12 @@ def _layers(t: object) -> Iterator[WrapperBase]:
 
 
 def _has_non_persistent(t: object) -> bool:
-    return any(w._sk_spec.non_persistent for w in _layers(t))
+    if type(t) in (Tensor, nn.Parameter) or not isinstance(t, Tensor):
+        return False
+    if not isinstance(t, WrapperBase):
+        return any(map(_has_non_persistent, inner_tensors(t).values()))
+    inner = tensor_fields(t).values()
+    return bool(t._sk_spec.non_persistent) or any(map(_has_non_persistent, inner))
 
 
 def add_hooks(module: nn.Module, tensor: Tensor | None) -> None:

@@ -81,9 +81,10 @@ def fields_device(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
     return _devices(spec, values)[0]
 
 
-def _may_be_elsewhere(spec: WrapperSpec, values: Mapping[str, Any]) -> bool:
+def _may_be_elsewhere(
+    spec: WrapperSpec, values: Mapping[str, Any], devices: list[torch.device]
+) -> bool:
     """Whether only `materialize` can tell the device of the value, as with offloaded fields."""
-    devices = _devices(spec, values)
     if _META in devices or values.get(ANCHOR) is not None:
         return False
     named = [values[name] for name in spec.static_names if type(values[name]) is torch.device]
@@ -92,9 +93,8 @@ def _may_be_elsewhere(spec: WrapperSpec, values: Mapping[str, Any]) -> bool:
 
 def device_of(spec: WrapperSpec, values: Mapping[str, Any]) -> torch.device:
     """The device of the value that these fields stand for."""
-    if _may_be_elsewhere(spec, values):
-        return infer(spec, values).device
-    return fields_device(spec, values)
+    devices = _devices(spec, values)
+    return infer(spec, values).device if _may_be_elsewhere(spec, values, devices) else devices[0]
 
 
 def anchored(
@@ -207,7 +207,7 @@ def infer(spec: WrapperSpec, values: Mapping[str, Any]) -> TensorMeta:
         # The user's modes must not take this for work, or wrap what it makes.
         with _compat.disable_current_modes(), torch.no_grad(), untracked():
             # Whatever goes wrong here goes wrong again below if it is not the stand-ins' fault.
-            if _may_be_elsewhere(spec, values):
+            if _may_be_elsewhere(spec, values, _devices(spec, values)):
                 with contextlib.suppress(Exception), _compat.fake_tensor_mode():
                     meta = _on_stand_ins(w, _empty_like)
             if meta is None:

@@ -8,19 +8,16 @@ plus three of its largest dense tensors. It needs Linux, and downloads about 620
 
 from __future__ import annotations
 
-import multiprocessing
-import re
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import timing
 import torch
 import transformers as tf
+from timing import apart, resident
 from torch import nn
 
 import subclasskit as sk
@@ -30,10 +27,6 @@ from subclasskit.hf import EncodeConfig
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 MIB = 2**20
 ALL = [nn.Linear, nn.Embedding]
-
-
-def resident(key: str) -> int:
-    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
 
 def sample_heap(done: threading.Event) -> int:
@@ -83,11 +76,6 @@ def save_llama(folder: str, width: int, layers: int, dtype: torch.dtype) -> None
     sizes = {"hidden_size": width, "intermediate_size": 2 * width, "num_hidden_layers": layers}
     config = tf.LlamaConfig(vocab_size=2 * width, num_attention_heads=2, **sizes)
     tf.AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(folder)
-
-
-def apart(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def main() -> None:

@@ -1,16 +1,20 @@
-"""Side-by-side timing for the benchmarks, and their `--device` option."""
+"""Side-by-side timing and peak memory for the benchmarks, and their `--device` option."""
 
 from __future__ import annotations
 
 import argparse
 import importlib
+import multiprocessing
 import platform
+import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 import torch
 
@@ -83,6 +87,17 @@ def _time(fn: Callable[[], object], repeats: int) -> float:
     for _ in range(repeats):
         fn()
     return (clock() - start) / repeats
+
+
+def resident(key: str) -> int:
+    """The bytes of VmRSS, or of its peak VmHWM, on Linux."""
+    return int(re.search(rf"{key}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    """The result of a call in a process of its own."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def verdict(met: bool) -> str:

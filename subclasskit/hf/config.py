@@ -19,7 +19,7 @@ from ..errors import ArgumentError
 from ..models.select import Where, as_selection, matching, select
 from ..serialization import files
 from ..wrappers import is_wrapper
-from .bands import encode_in_bands
+from ..wrappers.encoded.bands import encode_in_bands
 
 METHOD = "subclasskit"
 # transformers only logs a quantization method that it does not know, and its error for the

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._core import heap
 from .._core.module_tree import Entry
 from .._core.protocols import ManagedTensor
 from .._core.transaction import Transaction
@@ -106,6 +107,7 @@ def replacement(entry: Entry, fn: Convert, caller: str) -> torch.Tensor:
     if cls := _unregistered_class(old):
         refuse_slots(cls)
     bare = strip(old)
+    heap.trim(old.numel() * old.element_size() if old.is_cpu else 0)
     try:
         value: Any = fn(bare.detach(), name)
     except Exception as error:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from .._core import heap
 from .._core.fields import equal
 from .._core.module_tree import Entry, Slot, unique_tensors
 from .._core.pytree import leaf_tensors, tensors_in
@@ -21,6 +23,7 @@ from ..parameters.class_cache import parts_of
 from ..parameters.following import is_dtensor
 from ..wrappers import is_wrapper, layers, materialize
 from ..wrappers.encoded import mutation
+from ..wrappers.encoded.bands import encode_in_bands
 from ..wrappers.wrapper_base import (
     WrapperBase,
     is_encoded,
@@ -109,6 +112,7 @@ class OrdinaryCheckpoint:
             except Exception as error:
                 error.add_note(f"sk.load was encoding {item.name}; the model is unchanged.")
                 raise
+        heap.trim(self._peek(item.name).nbytes)
         return value.requires_grad_(item.requires_grad)
 
 
@@ -174,9 +178,11 @@ def _wrapped_like(old: torch.Tensor, value: torch.Tensor, name: str) -> torch.Te
     if not is_encoded(old):
         return torch.empty_like(old, device=value.device).copy_(value)
     old = view_base(old)
-    sees_fields = old.is_meta and (mutation.has_own_reencode(old) or old._sk_spec.shared_names)
-    with _reading_no_meta(w=old) if sees_fields else contextlib.nullcontext():
-        new = mutation.encoded_like(old, materialize(value))
+    sees_fields = mutation.has_own_reencode(old) or old._sk_spec.shared_names
+    encode, dense = functools.partial(mutation.encoded_like, old), materialize(value)
+    with _reading_no_meta(w=old) if sees_fields and old.is_meta else contextlib.nullcontext():
+        by_rows = old._sk_spec.rowwise and not sees_fields
+        new = encode_in_bands(encode, dense) if by_rows else encode(dense)
     if any(leaf.is_meta for leaf in leaf_tensors(new)):
         raise _needs_values(old)
     mutation.require_fit(old, new)

@@ -333,7 +333,9 @@ class TensorFile(StoredTensors):
         mapped = self._mapped[key]
         if device != CPU:
             return mapped.to(device)
-        if mapped.nbytes < _LARGE or key not in self._starts:
+        # Among large tensors, touching a small one would map pages of its neighbours too.
+        smallest = 1 if self.is_slow_to_read else _LARGE
+        if mapped.nbytes < smallest or key not in self._starts:
             return mapped.clone()
         # Copying from the map would keep each page in the process twice, and the library's own
         # reading gives memory that is not aligned as torch's is and cannot be resized.

@@ -12,7 +12,8 @@ from transformers.pytorch_utils import Conv1D
 
 import subclasskit as sk
 from subclasskit.formats import MXFP8, NF4, Int4, Int8
-from subclasskit.hf import EncodeConfig, bands
+from subclasskit.hf import EncodeConfig
+from subclasskit.wrappers.encoded import bands
 
 from .models import ARCHITECTURES, IDS, LoRA, built, is_matrix, llama, logits, mixtral, reloaded, t5
 

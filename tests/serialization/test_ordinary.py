@@ -7,6 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from torch import nn
+from torch.testing import assert_close
 
 import subclasskit as sk
 from subclasskit import formats
@@ -260,3 +261,18 @@ def test_an_exposed_weight_is_never_skipped(tmp_path, strict):
     model = sk.expose(sk.wrap(Net(), Int8.encode, "hidden.weight"))
     with refused(model, "call sk.expose after loading"):
         sk.load(model, write_file(tmp_path, tensors(Net())), strict=strict)
+
+
+@pytest.mark.parametrize("name", formats.__all__)
+def test_a_rowwise_class_is_encoded_in_bands_to_the_same_fields(tmp_path, monkeypatch, name):
+    cls, saved = getattr(formats, name), nn.Linear(1024, 300, dtype=torch.bfloat16)
+    model = sk.wrap(nn.Linear(1024, 300, dtype=torch.bfloat16, device="meta"), cls.encode, "weight")
+    encode, sizes = cls.encode, []
+    monkeypatch.setattr(cls, "encode", lambda dense: sizes.append(dense.numel()) or encode(dense))
+    sk.load(model, write_file(tmp_path, saved.state_dict()))
+    assert max(sizes) < saved.weight.numel() / 2
+    expected = sk.wrap(saved, encode, "weight").weight
+    assert_close(
+        *(sk.tensors_in(sk.fields_of(w)) for w in (model.weight, expected)), atol=0, rtol=0
+    )
+    assert (model.weight.dtype, model.weight.requires_grad) == (torch.bfloat16, True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ..wrappers.encoded.rowwise_check import encodes_at
-from ..wrappers.encoded.rowwise_fields import (
+from .rowwise_check import encodes_at
+from .rowwise_fields import (
     is_rowwise,
     require_leading_dims,
     row_fields,
@@ -18,6 +18,8 @@ from ..wrappers.encoded.rowwise_fields import (
 
 # Elements in a band. An accelerator pays for each kernel launch, and so takes more at once.
 _CPU_BAND, _BAND = 2**17, 2**22
+# The temporaries of a full band would outweigh a tensor of a few megabytes.
+_SMALL_BAND = 2**15
 
 
 def encode_in_bands(encode: Callable[[torch.Tensor], Any], dense: torch.Tensor) -> Any:
@@ -25,6 +27,8 @@ def encode_in_bands(encode: Callable[[torch.Tensor], Any], dense: torch.Tensor) 
     band = _CPU_BAND if dense.is_cpu else _BAND
     if dense.is_meta or dense.dim() < 2 or dense.numel() <= band:
         return encode(dense)
+    if dense.is_cpu:
+        band = min(band, max(_SMALL_BAND, dense.numel() // 32))
     step = max(1, band * len(dense) // dense.numel())
     first, rank = encode(dense[:step]), dense.dim() - 1
     if not _holds(first, dense[:step]):

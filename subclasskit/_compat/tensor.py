@@ -180,6 +180,8 @@ _TAKE_SUBCLASSES = {
 
 def is_dtensor_class(cls: type) -> bool:
     """Without importing DTensor, which is slow."""
+    if cls is torch.Tensor or cls is torch.nn.Parameter:
+        return False
     named = (base for base in cls.__mro__ if base.__name__ == "DTensor")
     return any(base.__module__.startswith("torch.distributed.") for base in named)
 

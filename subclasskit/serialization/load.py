@@ -20,7 +20,7 @@ from ..models.integrations import announce
 from ..models.preserve import preserve
 from ..models.select import require_module
 from ..parameters import annotations_of, apply_annotations, following
-from ..parameters.annotations import UNSET, Annotations, set_class, unannotated_class
+from ..parameters.annotations import UNSET, Annotations, has_dispatch, set_class, unannotated_class
 from ..parameters.class_cache import parts_of
 from ..wrappers import is_wrapper
 from ..wrappers.state_dict import add_hooks
@@ -229,7 +229,7 @@ def _restore(model: nn.Module, plan: _Plan, progress: Progress | None, undo: Tra
             old.requires_grad = item.requires_grad
         if item.built is not None or len(item.slots) > 1:
             _assign(item, undo)
-            wrapped += item.slots if is_wrapper(item.slots[0].get()) else ()
+            wrapped += item.slots if has_dispatch(type(item.slots[0].get())) else ()
     for item, before in with_options:
         _keep_own_fields(item, before, undo)
     annotated = [item for item in items if item.annotations]

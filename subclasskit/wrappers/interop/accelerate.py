@@ -47,6 +47,7 @@ class Unconverted(Wrapper):
     def _sk_in_place_of(self, old: Tensor | None) -> Tensor:
         if not is_wrapper(old) or isinstance(old, Unconverted):
             return self
+        new: Tensor
         if is_incomplete(self.value):
             new = filled(self.value, old, "An offloaded parameter")
         else:

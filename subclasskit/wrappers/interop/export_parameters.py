@@ -43,7 +43,7 @@ def _has_no_gradient(t: object) -> bool:
     return isinstance(t, Tensor) and not (t.is_floating_point() or t.is_complex())
 
 
-def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> nn.Module | None:
+def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> Any:
     is_parametrization = isinstance(parent, nn.utils.parametrize.ParametrizationList)
     return _WithBuffers(child) if is_parametrization and _compat.unwraps_subclass(child) else None
 

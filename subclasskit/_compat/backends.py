@@ -72,12 +72,20 @@ def boxed(fn: Any) -> Any:
 
 def keep_last_node_in_backward() -> None:
     """Otherwise the partitioner moves to the forward whatever does not depend on a gradient."""
-    next(reversed(_tracer().graph.nodes)).meta["partitioner_tag"] = "must_be_in_backward"
+    next(iter(reversed(_tracer().graph.nodes))).meta["partitioner_tag"] = "must_be_in_backward"
 
 
 def is_functional_tensor(t: Any) -> bool:
     """Whether this is what AOTAutograd traces in the place of a plain tensor."""
     return isinstance(t, torch._subclasses.functional_tensor.FunctionalTensor)
+
+
+def is_replaced_while_tracing(op: Any) -> bool:
+    """Whether the Python dispatcher swaps `op` for others, above autograd and so above any mode."""
+    # The table is filled when the decompositions are imported.
+    import torch._decomp
+
+    return torch._C.DispatchKey.Autograd in op.py_kernels
 
 
 def reads_a_value(error: BaseException) -> bool:

@@ -14,7 +14,7 @@ from torch import fx, nn
 
 from .. import _compat
 from .._compat import callers
-from .._core.op_schema import schema_of
+from .._core.op_schema import overloads, schema_of
 from .._core.pytree import tree_leaves_with_path
 from .._core.warn import warn_once
 from ..errors import ArgumentError, DispatchError, SubclassError
@@ -200,6 +200,9 @@ def _require_traceable(mode: Mode) -> None:
     elif written := [op for op in _named_operators(mode) if _writes(op)]:
         reason = f"names the in-place operator {written[0]}, which the compiler may rewrite"
         way_out = "Name operators that return new tensors"
+    elif replaced := [op for op in _named_operators(mode) if _is_replaced(op)]:
+        reason = f"names {replaced[0]}, which the compiler replaces before a mode sees it"
+        way_out = "Name torch's function for it in an @sk.function_mode"
     else:
         return
     raise ArgumentError(
@@ -216,6 +219,12 @@ def _named_operators(mode: Mode) -> list[Any]:
 def _writes(op: Any) -> bool:
     # A packet stands for its `out=` overloads too.
     return bool(schema_of(op).written) and not schema_of(op).has_out
+
+
+def _is_replaced(op: Any) -> bool:
+    # The derivative of an operator that has been replaced does not run either.
+    forward = getattr(torch.ops.aten, schema_of(op).name.removesuffix("_backward"), None)
+    return any(map(_compat.is_replaced_while_tracing, [op, *(overloads(forward) or ())]))
 
 
 def compile_backend(*modes: Mode, compiler: str | Callable[..., Any] = "inductor") -> Backend:

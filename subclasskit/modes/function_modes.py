@@ -108,7 +108,7 @@ class FunctionMode(Mode):
         return out
 
 
-def _plan(cls: type[FunctionMode], func: Any) -> _Plan | None:
+def _plan(cls: type[FunctionMode], func: Any, traced: bool = False) -> _Plan | None:
     """None if a call of `func` passes the mode by."""
     name, functions = getattr(func, "__name__", ""), cls._sk_functions
     # dynamo shows no attribute to a mode, so neither does eager.
@@ -117,7 +117,7 @@ def _plan(cls: type[FunctionMode], func: Any) -> _Plan | None:
     has_body = type(func) is FunctionType and func.__module__ not in _WITHOUT_BODIES
     if isinstance(func, _compat.HigherOrderOperator):
         # dynamo would trace the function of a checkpoint, for one, with this mode taken off.
-        wanted, has_body = False, torch.compiler.is_compiling()
+        wanted, has_body = False, traced
     if not (wanted or rules or has_body):
         return None
     spelling = (functions or {}).get(func) or (_RULED[func] if rules else Spelling())
@@ -128,7 +128,7 @@ _cached_plan: Any = functools.lru_cache(maxsize=_MOST_PLANS)(_plan)
 
 
 def _plan_as_constants(cls: type[FunctionMode], func: Any, rule_count: int) -> Any:
-    plan = _plan(cls, func)
+    plan = _plan(cls, func, traced=True)
     return plan and tuple(plan)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 import bisect
 import functools
 import operator
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch import fx
 from .. import _compat
 from .._compat import callers
 from .._core.pytree import tensors_in
+from .._core.warn import warn_once
 from ..errors import DispatchError, SubclassError
 from .module_tracker import CurrentModule
 from .probes import Probe, Record
@@ -24,6 +26,8 @@ from .stack import modes_in
 
 # These only call their functions. Any other traces them apart, where no mode would reach.
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply")
+# The functions that are traced as other operators than they run in eager.
+_REWRITTEN = re.compile(r"dropout|interpolate|upsample.*|(batch|instance)_norm|lstm|gru|rnn_.*")
 _FUSED_LAYERS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
 
 
@@ -91,6 +95,13 @@ class TracedGraph:
                 f"sk.compile_backend cannot apply modes inside {name}.\n"
                 "Call the function in a `with` block of the modes instead."
             )
+        for mode in modes_in(self.on_operators) if _REWRITTEN.fullmatch(name) else ():
+            if mode._sk_dispatches and mode._sk_ops is None:
+                warn_once(
+                    ("rewritten", repr(mode), name),
+                    f"The compiler traces {name} as other operators than eager runs, so {mode!r} "
+                    "may give other results.\nLimit the mode with ops=[...].",
+                )
         if self.on_functions and name in _FUSED_LAYERS:
             raise DispatchError(
                 f"torch has fused a transformer layer, so {self.on_functions[0]!r} would miss its "

@@ -48,4 +48,6 @@ def low_precision(op, args, kwargs, *, dtype=torch.bfloat16):
 
 @sk.probe(modules=True)
 def peak(op, args, kwargs, out):
-    return out.abs().max() if isinstance(out, torch.Tensor) and out.is_floating_point() else None
+    if isinstance(out, torch.Tensor) and out.is_floating_point() and out.numel():
+        return out.abs().max()
+    return None

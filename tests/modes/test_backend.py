@@ -36,10 +36,11 @@ def step(call, model, x):
 
     def run():
         out = model(x) if isinstance(call, sk.Mode) else call(x)
+        out.backward(ramp)
+        gradients = [leaf.grad for leaf in leaves]
         for leaf in leaves:
             leaf.grad = None
-        out.backward(ramp)
-        return [out, *(leaf.grad for leaf in leaves)]
+        return [out, *gradients]
 
     return list(map(sk.materialize, (call(run) if isinstance(call, sk.Mode) else run)()))
 
@@ -231,6 +232,12 @@ def test_a_mode_on_every_operator_writes_as_in_eager():
         compiled(f, copying())(ours)
 
 
+def test_a_mode_on_every_operator_is_told_of_a_function_that_tracing_rewrites():
+    every = sk.mode(lambda op, args, kwargs: NotImplemented)
+    with pytest.warns(sk.SubclassWarning, match="traces interpolate as other operators"):
+        compiled(lambda x: F.interpolate(x, scale_factor=2), every())(torch.ones(1, 1, 2))
+
+
 def test_a_compiler_of_ones_own_gets_the_graphs():
     graphs, x = [], torch.ones(2, requires_grad=True)
     f = compiled(lambda x: x.sin(), scaled_sin(), compiler=lambda g, _: graphs.append(g) or g)
@@ -276,6 +283,11 @@ REFUSED = {
     "object": (lambda: on_sine(lambda op, a, k: setattr(BOX, "last", op) or op(*a)), "keeps state"),
     "observer": (lambda: log(sink=[]), "keeps state"),
     "in place": (lambda: sk.mode(lambda op, a, k: op(*a), ops=[aten.add_])(), "in-place"),
+    "replaced": (lambda: sk.mode(lambda op, a, k: 0, ops=[aten.native_batch_norm])(), "replaces"),
+    "derivative": (
+        lambda: sk.mode(lambda op, a, k: 0, ops=[aten.upsample_nearest2d_backward])(),
+        "replaces",
+    ),
     "wrapping": (lambda: sk.wrapping(Tagged), "classes of results"),
 }
 

@@ -398,7 +398,8 @@ def cloned(w: WrapperBase) -> Tensor:
 class _Alias(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, w: WrapperBase) -> Tensor:
-        return with_fields(w, {})
+        with _compat.DisableTorchFunctionSubclass():
+            return with_fields(w, {})
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> Any:

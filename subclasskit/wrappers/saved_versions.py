@@ -58,22 +58,22 @@ class SavedVersions:
 
 def track_fields(args: Args, check: bool = True) -> None:
     """Called after each use of the wrappers among `args`, as a rule may first update a field."""
-    node = _compat.current_autograd_node() if check else None
+    checks = check and _compat.current_graph_task_id() != -1
     recorded = _compat.is_building_node(args)
-    if node is None and not recorded:
+    if not (checks or recorded):
         return
-    if _compat.len_torch_dispatch_stack() and _compat.is_being_traced():
-        return
-    running = None if node is None else _compat.sequence_nr(node)
-    newest = _compat.next_sequence_nr() - 1
-    with _compat.DisableTorchFunctionSubclass():
-        for arg in args:
-            for w in arg if type(arg) is list else (arg,):
-                if isinstance(w, WrapperBase):
-                    if running is not None and (path := _changed_since(w, running)):
+    for arg in args:
+        for w in arg if type(arg) is list else (arg,):
+            # Most operands in backward are gradients, of which nothing has been noted.
+            if isinstance(w, WrapperBase) and (recorded or _KEY in w.__dict__):
+                if _compat.len_torch_dispatch_stack() and _compat.is_being_traced():
+                    return
+                with _compat.DisableTorchFunctionSubclass():
+                    node = _compat.current_autograd_node() if checks else None
+                    if node is not None and (path := _changed_since(w, _compat.sequence_nr(node))):
                         raise _modified(w, path, node)
                     if recorded:
-                        _note(w, newest)
+                        _note(w, _compat.next_sequence_nr() - 1)
 
 
 def _note(w: WrapperBase, number: int) -> None:

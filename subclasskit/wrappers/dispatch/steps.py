@@ -79,8 +79,10 @@ def function_rule(function: Any, types: Any, given: Args, named: Kwargs) -> Any:
         if _compat.is_exporting() or any(map(_compat.is_tracked_by_make_fx, wrappers)):
             return NotImplemented
     outer = _class_around_rule(key, operands)
-    if key is LINEAR and _is_better_left_to_dispatch(args, operands, outer):
-        return NotImplemented
+    if key is LINEAR:
+        with _compat.DisableTorchFunctionSubclass():
+            if _is_better_left_to_dispatch(args, operands, outer):
+                return NotImplemented
     if _compat.in_func_transform():
         _refuse_transform(function, key, operands)
         return NotImplemented

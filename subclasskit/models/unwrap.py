@@ -141,7 +141,7 @@ def _merged_annotations(
     for path, param in sorted(held.items(), key=lambda item: item[1].dtype != dtype):
         for cls, values in annotations_of(param).items():
             for key, value in values.items():
-                first = merged.setdefault(cls, {}).setdefault(key, value)
+                first: Any = merged.setdefault(cls, {}).setdefault(key, value)
                 both = torch.is_tensor(first) and torch.is_tensor(value)
                 if not equal(first, value.to(first.dtype) if both else value):
                     raise ArgumentError(

@@ -219,7 +219,8 @@ def _restore(model: nn.Module, plan: _Plan, progress: Progress | None, undo: Tra
         item.built is not None or any(slot.get() is not item.old for slot in item.slots)
         for item in items
     )
-    with_options, wrapped = [], []
+    with_options = []
+    wrapped: list[Slot] = []
     for item in items:
         old = item.old
         if parts_of(type(old)).with_options:

@@ -203,7 +203,8 @@ class _Lookup:
         values = links.from_links({cls: fields}, self.require)[cls]
         param = self.get(name)
         for key in parts_of(cls).following.keys() & values.keys():
-            was, now = values[key], getattr(param, key, None)
+            was = values[key]
+            now: Any = getattr(param, key, None)
             both = isinstance(was, torch.Tensor) and isinstance(now, torch.Tensor)
             if both and was.shape == now.shape and not parts_of(cls).following[key].keep_dtype:
                 was = was.to(now.dtype)

@@ -190,7 +190,7 @@ def _wrapped_like(old: torch.Tensor, value: torch.Tensor, name: str) -> torch.Te
     for path, field in fields.items():
         if old.is_meta and held[path].numel() and held[path].shape != field.shape:
             warn_once(
-                ("encoded otherwise", type(new), path),
+                ("encoded otherwise", new._sk_spec, path),
                 f"sk.load gives {name}.{path} the shape {list(field.shape)}, and the model had "
                 f"{list(held[path].shape)}. An option of {old._sk_spec.name}.encode is kept only "
                 "if it is also a field.",

@@ -202,8 +202,8 @@ class Reader(json_codec.Decoder):
 
     def _own_fields(self, cls: type, given: Mapping[str, Any], where: str) -> dict[str, Any]:
         place = self._place
-        old = None if place is None else dict(_wrappers_by_path(place.old, place.name)).get(where)
-        own = wrapper_state(old).values if isinstance(old, cls) else {}
+        held: dict[str, Any] = dict(_wrappers_by_path(place.old, place.name)) if place else {}
+        own = wrapper_state(held[where]).values if isinstance(held.get(where), cls) else {}
         values = {}
         for key, field in _left_out(cls).items():
             if key in own and not any(tensor.is_meta for tensor in tensors_in(own[key])):

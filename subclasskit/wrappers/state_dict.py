@@ -145,7 +145,8 @@ def _held_as(w: WrapperBase, name: str, value: Any) -> dict[str, Any]:
 
 def _emptied(w: WrapperBase, own: Any) -> dict[str, Any]:
     """A field that has its default stays, since loading could not do better."""
-    values, changes, left_out = declared_values(w), {}, []
+    values, left_out = declared_values(w), []
+    changes: dict[str, Any] = {}
     for field in w._sk_spec.non_persistent:
         default = field.make_default() if field.has_default else None
         if not (field.has_default and fields.equal(values[field.name], default, exact=True)):

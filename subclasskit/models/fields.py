@@ -202,7 +202,7 @@ class Fields(Holder):
 
     def _sk_held(self) -> dict[str, Any]:
         """Each tensor, or the module that builds it, by its path in the wrapper."""
-        found = {}
+        found: dict[str, Any] = {}
         for key in self._sk_tensors:
             if isinstance(held := getattr(self, key), Items):
                 found |= {f"{key}.{item}": getattr(held, item) for item in held._sk_tensors}
@@ -254,9 +254,8 @@ class Fields(Holder):
         values, tensors = field_values(new), self._sk_held()
         is_cast = not new._sk_spec.transparent and new.dtype != self().dtype
         if is_cast and self._sk_inferred is not None:
-            yield from (
-                functools.partial(each._sk_show, new.dtype) for each in self._sk_tied or [self]
-            )
+            tied: Any = self._sk_tied or [self]
+            yield from (functools.partial(each._sk_show, new.dtype) for each in tied)
         elif is_cast and infer(new._sk_spec, values).dtype != new.dtype:
             raise DispatchError(
                 f"An exposed {name} cannot become {new.dtype}, which its fields alone do not "

@@ -79,7 +79,8 @@ def match_keys(
                     "for both.\nGive each a module of its own."
                 )
         _check_kind(name, record, own[0], old)
-        _check_ties(name, own, id(old) in claimed)
+        if len(own) > 1 or id(old) in claimed:
+            _check_ties(name, own, id(old) in claimed)
         is_parameter = own[0].is_parameter or _has_parameter(old, own)
         requires_grad = files.expect(record.get("requires_grad", False), bool, '"requires_grad"')
         fresh = id(old) not in claimed

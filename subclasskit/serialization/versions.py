@@ -12,11 +12,13 @@ from ..parameters.class_cache import declared_fields
 
 def version_of(records: Iterable[Mapping[str, Any]], values: Iterable[Any] = ()) -> int:
     """The version of a file with these entries, and these values beside them."""
+    last = None
     for record in records:
         if "wrapper" in record and ("partial" in record or _wrapper_is_new(record["wrapper"])):
             return 2
-        if "annotations" in record:
-            for name, fields in record["annotations"].items():
+        # Most parameters have the annotations of the one before.
+        if record.get("annotations", last) != last:
+            for name, fields in (last := record["annotations"]).items():
                 if _fields_are_new(registry.lookup(name), fields):
                     return 2
     return 2 if any(map(_value_is_new, values)) else 1

@@ -136,7 +136,7 @@ torch.serialization.add_safe_globals([rebuild_wrapper])
 
 def reduce(w: WrapperBase, protocol: Any) -> tuple[Any, ...]:
     cls, values, form = wrapper_state(w)
-    state = {
+    state: dict[str, Any] = {
         "class": registry.reference(cls),
         "values": values,
         "form": form,

@@ -14,6 +14,7 @@ from safetensors import safe_open
 from transformers.core_model_loading import ConversionOps, WeightRenaming, rename_source_key
 
 from .._compat import transformers as private
+from .._core import heap
 from .._core.module_tree import Entry, named_modules, named_slots, unique_tensors
 from .._core.pytree import inner_tensors
 from .._core.transaction import Transaction
@@ -32,8 +33,7 @@ from .state import PREFIX, Stored
 class Shards(Mapping[str, torch.Tensor]):
     """The tensors under `prefix`.
 
-    Each has a mapping of its own, so its pages leave the process with it. Reading it into memory
-    that is soon freed would leave holes in the heap.
+    Each has a mapping of its own, so its pages leave the process with it.
     """
 
     def __init__(self, paths: list[str], prefix: str = "") -> None:
@@ -116,6 +116,7 @@ class Encoding(Loading):
         if is_mapped and sources[0] in self.shards and sources[0] not in self.converted:
             # transformers keeps the file mapped to the end, and has not touched these pages yet.
             read = self.shards[sources[0]].to(read.dtype)
+        heap.trim(read.nbytes if read.is_cpu else 0)
         return encoded(self.config, read, name)
 
     def conversions(self, transforms: list[Any]) -> list[Any]:

@@ -98,6 +98,11 @@ def _unexpose(
     for entry in chosen:
         if (fields := fields_of.get(id(entry))) is not None:
             name = entry.names[0]
+            if any(map(following.is_dtensor, (*fields.parameters(), *fields.buffers()))):
+                raise ArgumentError(
+                    f"{caller}: the fields of {name} are sharded.\n"
+                    "Load its checkpoint into a model that is not sharded, and call it on that."
+                )
             param = _parameter(fields, f"{caller}: {name}", memo)
             for slot in entry.distinct_slots():
                 unregister(name, slot, param, undo)

@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import (
 
 import subclasskit as sk
 from tests.distributed.models import (
+    FORMATS,
     KINDS,
     Net,
     alone,
@@ -21,6 +22,7 @@ from tests.distributed.models import (
     load,
     loss_of,
     roles,
+    save_later,
     save_on_one,
     sgd,
     shard,
@@ -104,13 +106,51 @@ def test_block_diagonal_weights_are_saved_as_their_blocks(tmp_path):
     assert_equal(loaded.up.weight.blocks, model.up.weight.blocks)
 
 
-@pytest.mark.parametrize("kind", ["plain", "transparent"])
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("kind", [*FORMATS, "nested", "lossless", "listed", "tagged fields"])
+@on_two_ranks
+def test_an_asynchronous_save_holds_the_values_of_the_moment(kind, sharded, tmp_path):
+    model = shard(build(kind, seed=1)) if sharded else build(kind, seed=1)
+    saving = dcp.async_save(
+        model.state_dict(), checkpoint_id=tmp_path, async_stager=sk.WrapperStager()
+    )
+    with torch.no_grad():
+        model.up.weight.zero_()
+    saving.result()
+    loaded = load(build(kind), tmp_path, no_dist=True)
+    assert_equal(values(loaded), values(build(kind, seed=1)))
+    assert layers(loaded) == layers(model)
+
+
+@sk.tensor
+class Shadowed(torch.Tensor):
+    value: torch.Tensor
+    exact: torch.Tensor = sk.field(follows=True)
+
+
+@on_two_ranks
+def test_an_asynchronous_save_keeps_the_companions_of_a_propagating_wrapper(tmp_path):
+    saved, loaded = (Shadowed(*(torch.full((3,), n + d) for d in (0.0, 0.5))) for n in (1, 2))
+    save_later({"x": saved}, tmp_path)
+    dcp.load({"x": loaded}, checkpoint_id=tmp_path)
+    assert_equal(sk.fields_of(loaded), sk.fields_of(saved))
+
+
+@on_two_ranks
+def test_the_default_stager_names_the_one_to_use(tmp_path):
+    with pytest.raises(sk.SubclassError, match="WrapperStager"):
+        dcp.async_save(shard(build("encoded")).state_dict(), checkpoint_id=tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["plain", "transparent", "encoded"])
 @on_two_ranks
 def test_one_process_resumes_an_asynchronous_save_with_its_optimizer(kind, tmp_path):
     model = shard(build(kind, **UNEVEN))
     optimizer = sgd(model.parameters())
     train(model, optimizer=optimizer, steps=[0, 1])
-    dcp.async_save(dict(enumerate_state(model, optimizer)), checkpoint_id=tmp_path).result()
+    options = {"async_stager": sk.WrapperStager()} if kind == "encoded" else {}
+    state = dict(enumerate_state(model, optimizer))
+    dcp.async_save(state, checkpoint_id=tmp_path, **options).result()
 
     single = build(kind, seed=1, **UNEVEN)
     resumed = sgd(single.parameters())

@@ -7,6 +7,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import subclasskit as sk
+from subclasskit import formats
 from tests.distributed.models import (
     Fixed,
     Grouped,
@@ -137,6 +138,22 @@ def test_building_on_meta_then_sharding_then_to_empty(kind, sizes):
 @on_two_ranks
 def test_bytes_that_a_frozen_weight_with_uneven_shards_gathers(fn, wanted):
     assert bytes_gathered(linear(fn, 63, 256)) == wanted
+
+
+@on_two_ranks
+def test_a_row_wise_class_is_sharded_without_decoding_the_weight():
+    rows = []
+
+    @sk.tensor
+    class Counting(formats.Int4):
+        def materialize(self):
+            rows.append(0 if self.scale.is_meta else len(self.scale))
+            return super().materialize()
+
+    layer = linear(Counting.encode, 200, 64, trained=True)
+    packed = layer.weight.packed.chunk(2)[dist.get_rank()]
+    assert_equal(local(fully_shard(layer, mesh=mesh()).weight).packed, packed)
+    assert max(rows) < 50
 
 
 @on_two_ranks

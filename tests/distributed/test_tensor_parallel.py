@@ -4,7 +4,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_module, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import subclasskit as sk
@@ -274,6 +274,24 @@ def test_an_exposed_field_that_layers_share_stays_one_parameter():
 def test_an_exposed_weight_is_not_built_from_the_shards_of_fsdp():
     with pytest.raises(sk.SubclassError, match="after unshard"):
         _ = on_mesh(build("exposed"), 2, 2).up.weight
+
+
+@pytest.mark.parametrize("spread", [parallelize, shard])
+@on_two_ranks
+def test_sharded_fields_are_not_put_back_into_one_parameter(spread):
+    model = spread(build("exposed"))
+    for undo in (sk.unexpose, sk.unwrap):
+        with pytest.raises(sk.SubclassError, match=r"are sharded|before it is sharded"):
+            undo(model)
+    assert_equal(values(model), values(build("exposed")))
+
+
+@on_two_ranks
+def test_distribute_tensor_alone_says_that_its_shards_are_dense():
+    w = Int8.encode(torch.randn(4, 4, device=DEVICE))
+    with pytest.warns(sk.SubclassWarning, match="dense shards of a Int8"):
+        shards = distribute_tensor(w, mesh(), [Shard(0)])
+    assert_equal(shards.full_tensor(), sk.materialize(w))
 
 
 def three_blocks(dense):

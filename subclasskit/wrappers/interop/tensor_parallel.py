@@ -14,6 +14,7 @@ from ..._core import parallel_linear
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.protocols import BlockTensor
 from ..._core.pytree import map_tensors, tensors_in
+from ..._core.warn import warn_once
 from ...errors import DispatchError
 from ..autograd import ENCODING_HOOK
 from ..companions import require_no_companions
@@ -67,6 +68,13 @@ def _split(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> A
         return NotImplemented
     require_no_companions(w, "distribute_tensor")
     if (module := callers.module_being_distributed()) is None:
+        if is_encoded(core):
+            warn_once(
+                ("dense shards", core._sk_spec.cls),
+                f"distribute_tensor gives dense shards of a {core._sk_spec.name}. To keep it "
+                "encoded, use parallelize_module or fully_shard, and fill the shards with sk.load "
+                "or dcp.load. If dense shards are meant, call sk.materialize first.",
+            )
         # It scatters the pieces from a list of lists, where the dispatcher does not look.
         return schema.call(fully_dense(w), *args[1:], **kwargs) if w is core else NotImplemented
     try:

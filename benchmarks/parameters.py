@@ -20,6 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_module
 
 import subclasskit as sk
+from subclasskit.formats import Int8
 
 # "About ten times as long" for ten times the parameters.
 MOST_GROWTH = 13
@@ -35,20 +36,6 @@ class Sharded(nn.Parameter):
 @sk.parameter
 class NoDecay(nn.Parameter):
     pass
-
-
-@sk.tensor
-class Int8:
-    codes: torch.Tensor
-    scale: torch.Tensor
-
-    def materialize(self) -> torch.Tensor:
-        return self.codes.to(self.scale.dtype) * self.scale
-
-    @classmethod
-    def encode(cls, dense: torch.Tensor) -> Int8:
-        scale = dense.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
-        return cls((dense / scale).round().to(torch.int8), scale)
 
 
 class Fields(nn.Module):

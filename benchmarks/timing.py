@@ -18,7 +18,9 @@ from typing import Any
 
 import torch
 
-sys.path.insert(0, str(Path(__file__).parent.parent))
+# With this folder on the path, transformers would take kernels.py for a package of that name.
+_FOLDER = Path(__file__).resolve().parent
+sys.path[:] = [str(_FOLDER.parent), *(p for p in sys.path if Path(p).resolve() != _FOLDER)]
 
 _device = torch.device("cpu")
 
@@ -63,14 +65,18 @@ def clock() -> float:
 
 
 def compare(
-    work: Mapping[str, Callable[[], object]], *, rounds: int = 21, seconds: float = 0.02
+    work: Mapping[str, Callable[[], object]],
+    *,
+    rounds: int = 21,
+    seconds: float = 0.02,
+    threads: int = 1,
 ) -> dict[str, float]:
-    """The median seconds that one call of each function takes, on one thread.
+    """The median seconds that a call of each function takes. Several threads use the wall clock.
 
     The functions take turns, each for about `seconds` a round, so a slow spell of the machine
     falls on all of them.
     """
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     repeats = {}
     for name, fn in work.items():
         fn()
@@ -83,10 +89,11 @@ def compare(
 
 
 def _time(fn: Callable[[], object], repeats: int) -> float:
-    start = clock()
+    now = time.perf_counter if _device.type == "cpu" and torch.get_num_threads() > 1 else clock
+    start = now()
     for _ in range(repeats):
         fn()
-    return (clock() - start) / repeats
+    return (now() - start) / repeats
 
 
 def resident(key: str) -> int:

@@ -5,8 +5,9 @@ transformers runs the model as it is; two rules spare the commonest operators so
 `sk.wrap` keeps the embedding tied to the output layer, and an annotation on each matrix records
 what rounding did to it.
 
-This saves memory, not time: a matrix is decoded each time that it is used. It is for inference,
-since an optimizer's small steps round away; qlora.py trains on top of quantized weights.
+This saves memory, not time: a matrix is decoded each time that it is used. `subclasskit.formats`
+has the same class with generated kernels. It is for inference, since an optimizer's small steps
+round away; qlora.py trains on top of quantized weights.
 
 It downloads distilgpt2, about 350 MB, on its first run.
 """

@@ -5,10 +5,10 @@ replacement layers, one for each pair of layer and quantizer. Here it is two wra
 nothing of each other, one in a field of the other, and the model's layers stay as they are.
 `sk.expose` hands the factors to the optimizer, and `sk.load` rebuilds it all in a plain model.
 
-The 4-bit codes are evenly spaced, not the paper's NF4, and are decoded at each use, which saves
-memory but not time. A few steps on a few sentences show that it learns, and no more.
+The 4-bit codes are evenly spaced; `subclasskit.formats` has the paper's NF4 as well. A few steps on
+a few sentences show that it learns, and no more.
 
-It downloads distilgpt2, about 350 MB, on its first run.
+It downloads distilgpt2, about 350 MB, and builds the kernels of `Int4` on its first run.
 """
 
 import copy
@@ -22,25 +22,9 @@ from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import subclasskit as sk
+from subclasskit.formats import Int4
 
 MODEL, GROUP, RANK, STEPS, TOKENS = "distilbert/distilgpt2", 32, 8, 6, 96
-
-
-@sk.tensor
-class Int4:
-    packed: torch.Tensor  # two codes to a byte
-    scale: torch.Tensor  # one for each GROUP values of a row
-
-    def materialize(self):
-        codes = torch.cat([self.packed >> 4, self.packed & 15], -1)
-        return ((codes.to(self.scale.dtype) - 8) * self.scale).flatten(-2)
-
-    @classmethod
-    def encode(cls, dense):
-        groups = dense.unflatten(-1, (-1, GROUP))
-        scale = groups.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 7
-        high, low = ((groups / scale).round() + 8).to(torch.uint8).chunk(2, -1)
-        return cls(high << 4 | low, scale)
 
 
 @sk.tensor
@@ -79,8 +63,10 @@ class PlainLoRA(nn.Module):
     def __init__(self, layer, left):
         super().__init__()
         groups = layer.weight.view(-1, GROUP)
-        step = groups.abs().amax(-1, keepdim=True) / 7
-        groups.div_(step).round_().mul_(step)
+        low, high = groups.aminmax(dim=-1, keepdim=True)
+        step = high.clamp(min=0) / 15 - low.clamp(max=0) / 15
+        zero = (-low.clamp(max=0) / step).round()
+        groups.div_(step).round_().clamp_(-zero, 15 - zero).mul_(step)
         self.layer, self.left = layer, nn.Parameter(left.clone())
         self.right = nn.Parameter(torch.zeros(RANK, layer.nf))
 
@@ -109,7 +95,7 @@ def main():
     model = AutoModelForCausalLM.from_pretrained(MODEL).requires_grad_(False)
     plain, original = copy.deepcopy(model), loss_on(model, held_out)
 
-    sk.wrap(model, lambda weight: LoRA.over(Int4.encode(weight)), where=in_a_block)
+    sk.wrap(model, lambda weight: LoRA.over(Int4.encode(weight, GROUP)), where=in_a_block)
     for name, weight in model.named_parameters():
         if isinstance(weight, LoRA):
             layer = name.removesuffix(".weight")

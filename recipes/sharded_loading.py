@@ -20,6 +20,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import subclasskit as sk
+from subclasskit.formats import Int8
 
 WIDTH, HEAD, QUERY_HEADS, KEY_HEADS, WORLD = 64, 8, 8, 4, 2
 
@@ -47,20 +48,6 @@ def load_shard(model, path, rank, world):
     with safe_open(path, "pt") as file:
         for name, param in model.named_parameters():
             param.load(file.get_slice(name), rank, world)
-
-
-@sk.tensor
-class Int8:
-    codes: torch.Tensor
-    scale: torch.Tensor
-
-    def materialize(self):
-        return self.codes.to(self.scale.dtype) * self.scale
-
-    @classmethod
-    def encode(cls, dense):
-        scale = dense.abs().amax(-1, keepdim=True).clamp(min=1e-12) / 127
-        return cls((dense / scale).round().clamp(-127, 127).to(torch.int8), scale)
 
 
 def attend(q, k, v):

@@ -312,7 +312,6 @@ CASES = {
         {"expected_raises": dict.fromkeys(WRITING + COPYING_FIELDS, "it has no encode")},
     ),
     "pruning.Pruned": (lambda m, t: m.by_magnitude(t), {"structured": True}),
-    "qlora.Int4": (lambda m, t: m.Int4.encode(t), {"tolerance": 0.1, "shape": (16, 64)}),
     "qat.Int2": (lambda m, t: m.Int2.encode(t), {"tolerance": 0.7, "shape": (16, 64)}),
     "qlora.LoRA": (low_rank, {"expected_raises": dict.fromkeys(WRITING, "it has no encode")}),
     "quickstart.Pruned": (lambda m, t: m.Pruned(t, m.larger_half(t)), {"structured": True}),
@@ -320,7 +319,6 @@ CASES = {
         lambda m, t: m.ReadOnly(t),
         {"expected_raises": dict.fromkeys(WRITING + COPYING_FIELDS, "it is read-only")},
     ),
-    "sharded_loading.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
     "structured_layers.Blocks": (
         lambda m, t: m.Blocks([t[None, :8, :32].clone(), t[None, 8:, 32:].clone()]),
         {"shape": (16, 64), **STRUCTURED_WITHOUT_ENCODE},

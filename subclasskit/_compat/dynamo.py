@@ -70,6 +70,11 @@ def unwraps_subclass(module: object) -> bool:
     return home is not None and type(module) is getattr(home, "UnwrapTensorSubclass", None)
 
 
+def reinterpret_tensor(t: torch.Tensor, shape: Any, stride: Any) -> torch.Tensor:
+    """`as_strided` in a third of the time, with a result that autograd does not take for a view."""
+    return _guards._reinterpret_tensor(t, shape, stride, 0)
+
+
 def tensor_guards(tensors: list[torch.Tensor]) -> Callable[..., bool]:
     """Tells, in one pass in C++, whether its arguments differ from `tensors` only in values.
 

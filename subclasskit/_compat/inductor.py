@@ -15,25 +15,11 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
-Tensor = torch.Tensor
+from .inductor_cpp import TABLE_SIZE, improved
 
-# On AVX2, ATen loads integers and 16-bit floats with a count through a buffer on the stack, and the
-# processor then waits for that store. That makes a loop over bytes eight times slower. The lanes
-# past the count are unused, and hold copies here, so that dividing by them is as safe as before.
-_SLOW_LOAD = re.compile(r"at::vec::Vectorized<(u?int\d+_t|at::BFloat16|at::Half)>::loadu\((?=.*,)")
-_LOAD = """
-template <typename T>
-inline at::vec::Vectorized<T> load_lanes(const void* p, int64_t count) {
-#ifdef CPU_CAPABILITY_AVX2
-    switch (count * sizeof(T)) {
-        case 8: return _mm256_broadcastq_epi64(_mm_loadl_epi64((const __m128i*)p));
-        case 16: return _mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i*)p));
-        case 32: return _mm256_loadu_si256((const __m256i*)p);
-    }
-#endif
-    return at::vec::Vectorized<T>::loadu(p, count);
-}
-"""
+Tensor = torch.Tensor
+unsafe_view = torch.ops.aten._unsafe_view.default
+
 _CPP_KERNEL = re.compile(r"^(\w+) = async_compile\.cpp_pybinding\(.*?'''\)$", re.M | re.S)
 _ASYNC_COMPILE = re.compile(r"^.*(AsyncCompile|async_compile).*\n", re.M)
 
@@ -57,6 +43,17 @@ def trace(
     graph.graph.eliminate_dead_code()
     graph.recompile()
     return graph
+
+
+def look_up(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]` for at most `TABLE_SIZE` floats, and int32 indices that are all in range."""
+    from torch._inductor.inductor_prims import force_stride_order
+
+    positions = torch.arange(TABLE_SIZE, device=table.device).clamp(max=len(table) - 1)
+    padded = table if len(table) == TABLE_SIZE else torch.ops.aten._unsafe_index(table, [positions])
+    # This writes the table to memory, where inductor would compute an entry at each use.
+    written = force_stride_order(padded.float(), (1,))
+    return torch.ops.aten._unsafe_index(written, [index]).to(table.dtype)
 
 
 def compile_lock() -> Any:
@@ -93,6 +90,8 @@ def generate(fn: Callable[..., Any], like: Sequence[Tensor], *, exact: bool) -> 
         "emulate_precision_casts": exact,
         "cpp.enable_floating_point_contract_flag": "off" if exact else "fast",
         "cpp.dynamic_threads": True,
+        # The caller has compared the layouts, and passes a row in whatever shape it has.
+        "size_asserts": False,
         # A value that is stored between two loops has the size of the dense weight.
         **{f"realize_{what}_threshold": 1000 for what in ("reads", "acc_reads", "opcount")},
     }
@@ -102,7 +101,7 @@ def generate(fn: Callable[..., Any], like: Sequence[Tensor], *, exact: bool) -> 
             # An index that is out of range throws, which ends the process in a parallel region.
             with config.patch({"cpp.dynamic_threads": False, "cpp.threads": 1}):
                 source = _lowered(trace(fn, like, decompose=True))
-        source = _CPP_KERNEL.sub(lambda kernel: _with_fast_loads(kernel[0]), source)
+        source = _CPP_KERNEL.sub(lambda kernel: improved(kernel[0]), source)
         module = PyCodeCache.load(source)
     return _linked(source, vars(module))
 
@@ -120,11 +119,6 @@ def _lowered(graph: GraphModule) -> str:
         with V.set_graph_handler(lowering):
             lowering.run(*fakes)
             return lowering.codegen()[0].value
-
-
-def _with_fast_loads(kernel: str) -> str:
-    faster, count = _SLOW_LOAD.subn(r"load_lanes<\1>(", kernel)
-    return faster.replace('extern "C"', _LOAD + 'extern "C"', 1) if count else kernel
 
 
 def _linked(source: str, built: dict[str, Any]) -> str:

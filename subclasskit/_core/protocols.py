@@ -90,13 +90,20 @@ class Decoder(Protocol):
     @property
     def cls(self) -> type: ...
 
+    def classes(self) -> list[type]:
+        """`cls`, and the classes of the wrappers in its fields."""
+
     def __call__(self, *leaves: torch.Tensor) -> torch.Tensor: ...
+
+
+# It takes one contiguous row and the leaves, and gives a vector, or None once it is out of date.
+RowKernel = Callable[[torch.Tensor, Sequence[torch.Tensor]], torch.Tensor | None]
 
 
 class Products(Protocol):
     """What multiplies by the matrices of an encoded class, where no rule does."""
 
-    def __call__(
+    def product(
         self,
         x: torch.Tensor,
         decoder: Decoder,
@@ -110,3 +117,8 @@ class Products(Protocol):
         `width` is the matrix's other size. None leaves the product to the dense fallback, and
         `required` says that `sk.strict` forbids that.
         """
+
+    def for_one_row(
+        self, decoder: Decoder, leaves: Sequence[torch.Tensor], dim: int
+    ) -> RowKernel | None:
+        """What `product` has just used. It is only for leaves that are laid out as these are."""

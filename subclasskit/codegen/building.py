@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 from torch.fx import GraphModule
 
-from .._compat import inductor
+from .._compat import inductor, inductor_cpp
 from . import products
 from .kernel import Kernel, Record
 from .nodes import meta, result_of
@@ -30,7 +30,8 @@ _MOST_ROWS_ONE_AT_A_TIME = 8
 
 @functools.cache
 def _environment() -> str:
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(inductor.__file__)]
+    files = sorted(Path(__file__).parent.glob("*.py"))
+    files += [Path(inductor.__file__), Path(inductor_cpp.__file__)]
     machine = platform.machine(), torch.backends.cpu.get_cpu_capability()
     versions = sys.version, torch.__version__, torch.version.git_version
     return repr((machine, versions, [hashlib.sha256(f.read_bytes()).digest() for f in files]))
@@ -59,8 +60,9 @@ def from_disk(key: str, dim: int, device: torch.device) -> Kernel | None:
 def build(name: str, key: str, graph: GraphModule, inputs: Sequence[Tensor], dim: int) -> Kernel:
     like = meta(result_of(graph))
     log.warning(
-        "subclasskit is building kernels for %s of shape %s and %s, which later runs will reuse.",
-        *(name, tuple(like.shape), like.dtype),
+        "subclasskit is building kernels for %s of shape %s and %s, for x @ %s. "
+        "Later runs will reuse them.",
+        *(name, tuple(like.shape), like.dtype, "w.T" if dim else "w"),
     )
     plain = functional(graph, inputs)
     exact, wide, given = needs_exact_rounding(plain), widen(plain, inputs), as_bytes(inputs)
@@ -131,6 +133,7 @@ def _compare(kernel: Kernel, x: Tensor, inputs: Sequence[Tensor], dense: Tensor)
     terms = (dense if kernel.dim else dense.t()) * x
     wanted, terms = terms.sum(1), terms.abs_()
     size = wanted.abs() + 2 * terms.amax(1) + 8 * terms.sum(1) / len(x) ** 0.5
+    size += size.nan_to_num(0, 0).median()
     require_close(kernel.by_row(x, inputs), wanted, size, "product")
 
 

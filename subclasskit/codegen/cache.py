@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import Counter
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from .._compat import inductor
-from .._core.protocols import Decoder
+from .._core.protocols import Decoder, RowKernel
 from .._core.warn import warn_once
 from . import building
 from .kernel import Kernel
 from .tracing import NoKernel, trace
-from .widening import as_bytes
+from .variables import NO_VARIABLES, Variables
+from .widening import AS_BYTES, as_bytes
 
 Tensor = torch.Tensor
 # More means that a shape or a static field keeps changing, and building would never end.
@@ -25,14 +25,14 @@ MOST_KERNELS = 64
 
 class _Entry(NamedTuple):
     kernel: Kernel | None
+    key: str = ""
     constants: Sequence[Tensor] = ()
     layouts: Hashable = ()
-    # The variables in which the constants were found: a namespace, a name and its value then.
-    variables: Sequence[tuple[Any, str, Tensor]] = ()
+    variables: Variables = NO_VARIABLES
 
     def is_current(self) -> bool:
-        same = all(names.get(name) is t for names, name, t in self.variables)
-        return same and _layouts(self.constants) == self.layouts
+        same = not self.constants or _layouts(self.constants) == self.layouts
+        return same and self.variables.are_unchanged()
 
 
 _ENTRIES: dict[Hashable, _Entry] = {}
@@ -50,7 +50,7 @@ def product(
     """The product by a kernel. None if there is none, or unless `required`, if it is slower."""
     key: Any = decoder, dim, _layouts(leaves)
     entry = _ENTRIES.get(key)
-    if entry is None or (entry.constants and not entry.is_current()):
+    if entry is None or not entry.is_current():
         entry = _prepare(key, decoder, leaves, dim, x.device)
     if (kernel := entry.kernel) is None:
         return None
@@ -62,6 +62,21 @@ def product(
     return kernel.at_once(x, inputs) if required or kernel.record.decodes_faster else None
 
 
+def for_one_row(decoder: Decoder, leaves: Sequence[Tensor], dim: int) -> RowKernel | None:
+    key: Any = decoder, dim, _layouts(leaves)
+    entry = _ENTRIES.get(key)
+    if not (entry and entry.kernel and entry.kernel.record.few_rows and leaves[0].is_cpu):
+        return None
+    call, constants, is_current = entry.kernel.one_row, entry.constants, entry.is_current
+    has_bytes = any(t.dtype in AS_BYTES for t in (*leaves, *constants))
+
+    def run(x: Tensor, leaves: Sequence[Tensor]) -> Tensor | None:
+        inputs = [x, *leaves, *constants]
+        return call(as_bytes(inputs) if has_bytes else inputs)[0] if is_current() else None
+
+    return run
+
+
 def _prepare(
     key: Hashable, decoder: Decoder, leaves: Sequence[Tensor], dim: int, device: torch.device
 ) -> _Entry:
@@ -70,7 +85,8 @@ def _prepare(
     # A new thread has none of this one's modes, autocast, inference mode or dispatch state.
     with inductor.compile_lock(), ThreadPoolExecutor(1) as thread:
         try:
-            _ENTRIES[key] = thread.submit(_new_entry, decoder, leaves, dim, device).result()
+            arguments = decoder, leaves, dim, device, _ENTRIES.get(key)
+            _ENTRIES[key] = thread.submit(_new_entry, *arguments).result()
         except Exception as error:
             # The user's code, inductor and the C++ compiler may each fail in any way.
             _ENTRIES[key] = _Entry(None)
@@ -89,7 +105,7 @@ def _prepare(
 
 @torch.no_grad()
 def _new_entry(
-    decoder: Decoder, leaves: Sequence[Tensor], dim: int, device: torch.device
+    decoder: Decoder, leaves: Sequence[Tensor], dim: int, device: torch.device, old: _Entry | None
 ) -> _Entry:
     graph, constants = trace(decoder, leaves)
     inputs = [t.detach() for t in (*leaves, *constants)]
@@ -100,13 +116,12 @@ def _new_entry(
             raise NoKernel(f"it has had {MOST_KERNELS} different shapes or static fields")
         found = building.from_disk(key, dim, device)
         _KERNELS[key] = found or building.build(decoder.cls.__name__, key, graph, inputs, dim)
-    return _Entry(_KERNELS[key], constants, _layouts(constants), _variables(decoder, constants))
+    variables = Variables.of(decoder.classes(), constants)
+    if old and old.key == key and _have_same_values(old.constants, constants):
+        # What has changed is no concern of `materialize`, and may well be a loop's counter.
+        variables = variables.without_changed(old.variables)
+    return _Entry(_KERNELS[key], key, constants, _layouts(constants), variables)
 
 
-def _variables(decoder: Decoder, constants: Sequence[Tensor]) -> list[tuple[Any, str, Tensor]]:
-    """The attributes of the class, and of its modules, that hold one of these tensors."""
-    bases = decoder.cls.__mro__
-    modules = {sys.modules.get(base.__module__) for base in bases} - {None}
-    wanted = set(map(id, constants))
-    spaces = [vars(owner) for owner in (*bases, *modules)] if wanted else []
-    return [(s, name, t) for s in spaces for name, t in list(s.items()) if id(t) in wanted]
+def _have_same_values(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
+    return _layouts(old) == _layouts(new) and all(map(torch.equal, as_bytes(old), as_bytes(new)))

@@ -42,23 +42,32 @@ def autokernel(cls: Any = None, /, *, min_numel: int = 0) -> Any:
             f"sk.autokernel({cls.__name__}) got min_numel={min_numel!r}.\n"
             "Pass a number of elements, which may be 0."
         )
-    cls._sk_use_products(_product, min_numel)
+    cls._sk_use_products(_Products(), min_numel)
     return cls
 
 
-def _product(
-    x: Tensor, decoder: Decoder, leaves: Sequence[Tensor], dim: int, width: int, required: bool
-) -> Tensor | None:
-    if x.dtype not in _DTYPES:
-        return None
-    if not (_compat.is_being_traced() or _compat.is_fake(x) or _compat.is_fake(leaves[0])):
-        return cache.product(x, decoder, leaves, dim, required)
-    if not inductor.in_torch_compile():
-        # An exported program is to run without this process's kernels.
-        return _dense_product(x, decoder, leaves, dim)
-    key = _KEYS.setdefault(decoder, f"{decoder.cls.__name__} {uuid.uuid4().hex}")
-    _DECODERS[key] = decoder
-    return torch.ops.subclasskit.product(x, leaves, key, dim, width)
+class _Products:
+    for_one_row = staticmethod(cache.for_one_row)
+
+    def product(
+        self,
+        x: Tensor,
+        decoder: Decoder,
+        leaves: Sequence[Tensor],
+        dim: int,
+        width: int,
+        required: bool,
+    ) -> Tensor | None:
+        if x.dtype not in _DTYPES:
+            return None
+        if not (_compat.is_being_traced() or _compat.is_fake(x) or _compat.is_fake(leaves[0])):
+            return cache.product(x, decoder, leaves, dim, required)
+        if not inductor.in_torch_compile():
+            # An exported program is to run without this process's kernels.
+            return _dense_product(x, decoder, leaves, dim)
+        key = _KEYS.setdefault(decoder, f"{decoder.cls.__name__} {uuid.uuid4().hex}")
+        _DECODERS[key] = decoder
+        return torch.ops.subclasskit.product(x, leaves, key, dim, width)
 
 
 def _dense_product(x: Tensor, decoder: Decoder, leaves: Sequence[Tensor], dim: int) -> Tensor:

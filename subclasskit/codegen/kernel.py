@@ -38,9 +38,9 @@ class Kernel:
         *batch, width = x.shape
         x = x.contiguous()
         if x.numel() == width:
-            return self.one_row([_aligned(x.view(width)), *inputs])[0].view(*batch, -1)
+            return _shaped(self.one_row([_aligned(x), *inputs])[0], batch)
         rows = [self.one_row([_aligned(row), *inputs])[0] for row in x.view(-1, width)]
-        return torch.stack(rows).view(*batch, -1)
+        return _shaped(torch.stack(rows), batch)
 
     def at_once(self, x: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         (matrix,) = self.decoded([*inputs])
@@ -50,7 +50,12 @@ class Kernel:
         out = rows @ (matrix.t() if self.dim else matrix)
         if self.scatter is not None:
             out = out.index_select(1, self.scatter)
-        return out.view(*x.shape[:-1], out.shape[1])
+        return _shaped(out, x.shape[:-1])
+
+
+def _shaped(rows: Tensor, batch: Sequence[int]) -> Tensor:
+    """Like torch's own result it is no view, as autograd restricts writes to those."""
+    return inductor.unsafe_view(rows, (*batch, rows.shape[-1]))
 
 
 def _aligned(t: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ def is_pointwise(node: Node) -> bool:
 
 def lookup_of(node: Node) -> tuple[Node, Node] | None:
     """The table and the index, if the node is `table[index]` with a table of one dimension."""
-    if name_of(node) != "index":
+    if name_of(node) not in ("index", "_unsafe_index"):
         return None
     table, (index, *_) = node.args  # type: ignore[misc]
     is_mask = index is not None and meta(index).dtype in (torch.bool, torch.uint8)

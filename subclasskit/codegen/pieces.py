@@ -215,11 +215,15 @@ class Pieces:
             return source.expand(shape) if name == "expand" else source.reshape(shape)
         return node.target(*map_arg(node.args, operand), **map_arg(node.kwargs, operand))
 
-    def factors(self, node: Any, choice: Choice) -> list[Tensor]:
-        """One tensor or two, whose product has the elements of the piece in some shape."""
-        while name_of(node) in RESHAPES:
-            node = node.args[0]
-        step = _step(node, choice) if name_of(node) == "mul" else None
-        if step is None or len(step.operands) != 2:
-            return [self(node, choice)]
-        return [self(*operand) for operand in step.operands.items()]
+
+def operands(node: Any, choice: Choice, name: str) -> list[tuple[Node, Choice]] | None:
+    """The pieces of two tensors, if this piece is that operator applied to them."""
+    step = _step(node, choice) if name_of(node) == name and not node.kwargs else None
+    return list(step.operands.items()) if step and len(step.operands) == 2 else None
+
+
+def factors(node: Any, choice: Choice) -> list[tuple[Node, Choice]]:
+    """One piece or two, whose product has the elements of this one in some shape."""
+    while name_of(node) in RESHAPES:
+        node = node.args[0]
+    return operands(node, choice, "mul") or [(node, choice)]

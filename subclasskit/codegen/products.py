@@ -3,20 +3,33 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
 
-from .nodes import RESHAPES, is_tensor, meta, name_of, result_of
-from .pieces import Choice, Digit, Pieces, choices, digits_of, flat, interleave, take
+from .nodes import CAST, MOVES, RESHAPES, is_tensor, meta, name_of, result_of
+from .pieces import (
+    Choice,
+    Pieces,
+    choices,
+    digits_of,
+    factors,
+    flat,
+    interleave,
+    operands,
+    take,
+)
 
 Tensor = torch.Tensor
 # So many rows are summed at a time where they lie far apart, and their cache lines are all in use.
 _ROWS_IN_A_BLOCK = 16
+# So many neighbours fill a vector.
+_LONG_RUN = 16
 
 
 def one_row(graph: GraphModule, dim: int, exact: bool, x: Tensor, *inputs: Tensor) -> tuple[Tensor]:
@@ -32,14 +45,22 @@ def decoded(graph: GraphModule, *inputs: Tensor) -> tuple[Tensor]:
     if not rows and not columns:
         return (pieces(matrix),)
     every = [flat(shape, (row, column)) for row in choices(rows) for column in choices(columns)]
-    loops = _loops(pieces.factors(matrix, every[0]), shape[0] // len(choices(rows)))
-    parts = [pieces(matrix, choice).reshape(loops) for choice in every]
-    return (torch.cat(parts, 1).view(shape),)
+    full = torch.broadcast_shapes(*(pieces(*each).shape for each in factors(matrix, every[0])))
+    outer = [shape[0] // len(choices(rows))]
+    if _in_order(rows, columns):
+        outer.append(math.prod(full) // shape[0] // columns[-1].stride)
+    inner = _loops(full, math.prod(outer))[1:]
+    # With a dimension of one element, inductor may take the parts for channels-last images.
+    outer, inner = ([n for n in sizes if n > 1] or [1] for sizes in (outer, inner))
+    parts = [pieces(matrix, choice).reshape(outer + inner) for choice in every]
+    return (torch.cat(parts, len(outer)).view(shape),)
 
 
 def orders(graph: GraphModule) -> list[list[int] | None]:
     """For the rows and the columns of `decoded`, where each is in the matrix; None if in place."""
     matrix, found = result_of(graph), []
+    if _in_order(*digits_of(matrix)):
+        return [None, None]
     for dim, digits in enumerate(digits_of(matrix)):
         positions = torch.arange(meta(matrix).shape[dim])
         parts = [take(positions, choice) for choice in choices(digits)]
@@ -47,9 +68,15 @@ def orders(graph: GraphModule) -> list[list[int] | None]:
     return found
 
 
-def _loops(factors: Sequence[Tensor], height: int) -> list[int]:
+def _in_order(rows: Choice, columns: Choice) -> bool:
+    """Whether the pieces take turns along a row, in runs that are long enough to write in place."""
+    adjacent = all(a.stride == b.stride * b.base for a, b in itertools.pairwise(columns))
+    return bool(columns) and not rows and adjacent and columns[-1].stride >= _LONG_RUN
+
+
+def _loops(full: Sequence[int], height: int) -> list[int]:
     """A shape for a piece that keeps its groups apart, so that a scale is read once for each."""
-    shape = list(torch.broadcast_shapes(*(t.shape for t in factors)))
+    shape = list(full)
     width = math.prod(shape) // height
     while width % math.prod(shape):
         shape.pop(0)
@@ -62,6 +89,39 @@ def _has_product(node: Any) -> bool:
     if name_of(node) in ("mm", "addmm"):
         return True
     return name_of(node) in ("add", "sub", "mul", "permute") and any(map(_has_product, node.args))
+
+
+def _row_sums(t: Tensor) -> Tensor:
+    """Adds neighbouring vectors first, since each addition to a running sum waits for the last."""
+    height, *inner = t.shape
+    run = _LONG_RUN if inner[-1] % _LONG_RUN == 0 and math.prod(inner[:-1]) == 1 else inner[-1]
+    count = math.prod(inner) // run
+    parts = next(n for n in (4, 2, 3, 1) if count % n == 0) if run == _LONG_RUN else 1
+    if parts > 1:
+        t = functools.reduce(operator.add, t.reshape(height, -1, parts, run).unbind(2))
+    return t.sum(list(range(1, t.dim())))
+
+
+def _is_byte(node: Any) -> bool:
+    """Whether the node holds integers that a byte could hold."""
+    name = name_of(node)
+    if node.op == "placeholder":
+        return meta(node).dtype in (torch.uint8, torch.int8)
+    if name == "bitwise_and" and node.args[1] in range(256):
+        return True
+    if name in MOVES:
+        return all(map(_is_byte, node.all_input_nodes))
+    return name in (CAST, "__rshift__", "bitwise_right_shift") and _is_byte(node.args[0])
+
+
+class _Terms(NamedTuple):
+    """Pieces that are each `(value - zero) * scale`. All have one shape."""
+
+    values: list[Tensor]
+    scale: Tensor | None = None
+    # Whether the scale, and the zero point if there is one, stay the same along the last dimension.
+    grouped: bool = False
+    zero: Tensor | None = None
 
 
 class _Product:
@@ -101,34 +161,72 @@ class _Product:
         return self.of(pair[1 - dim], dim, self.of(pair[dim], dim, x))
 
     def in_pieces(self, matrix: Node, dim: int, x: Tensor) -> Tensor:
-        shape, digits = meta(matrix).shape, list(digits_of(matrix))
-        if dim == 1 and not digits[0] and shape[0] % 2 == 0:
-            # One sum alone waits for each addition to finish.
-            digits[0] = (Digit(shape[0] // 2, 2),)
+        shape, digits = meta(matrix).shape, digits_of(matrix)
         summed = choices(digits[dim])
-        # This writes each piece of `x` out once, so that the loop reads them contiguously.
-        xs = torch.stack([take(x, choice) for choice in summed])
+        xs = [take(x, choice) for choice in summed]
+        if dim == 1 and digits[1] and digits[1][-1].stride < _LONG_RUN:
+            # This writes each piece of `x` out once, so that the loop reads them contiguously.
+            xs = list(torch.stack(xs))
         height = shape[0] // len(choices(digits[0]))
 
         def piece(kept: Choice) -> Tensor:
             every = [flat(shape, (kept, s) if dim else (s, kept)) for s in summed]
-            factors = [self.pieces.factors(matrix, choice) for choice in every]
-            loops = _loops(factors[0], height)
-            full = torch.broadcast_shapes(*(t.shape for t in factors[0]))
-            # A scale that all the pieces share multiplies their sum.
-            shared = [t for t in factors[0] if all(any(t is u for u in f) for f in factors)]
-            if len(shared) == 1 and len(factors[0]) == 2 and not self.exact:
-                values = [next(t for t in f if t is not shared[0]).expand(full) for f in factors]
-            else:
-                values, shared = [self.pieces(matrix, choice) for choice in every], []
-            along = loops[1:] if dim else [height] + [1] * (len(loops) - 1)
-            terms = (v.to(x.dtype).reshape(loops) * xs[i].view(along) for i, v in enumerate(values))
-            total = functools.reduce(operator.add, terms)
-            for scale in shared:
-                total = total * scale.to(x.dtype).expand(full).reshape(loops)
-            if dim == 1:
-                return total.sum(list(range(1, len(loops))))
-            block = math.gcd(height, _ROWS_IN_A_BLOCK)
-            return total.unflatten(0, (-1, block)).sum(1).sum(0)
+            return self.sum_of(self.split(matrix, every, height), dim, xs)
 
         return interleave(piece, digits[1 - dim])
+
+    def split(self, matrix: Node, every: Sequence[Choice], height: int) -> _Terms:
+        """The pieces, less a scale and a zero point that they all share."""
+        pairs = [factors(matrix, choice) for choice in every]
+        full = torch.broadcast_shapes(*(self.pieces(*each).shape for each in pairs[0]))
+        loops = _loops(full, height)
+
+        def shaped(piece: tuple[Node, Choice]) -> Tensor:
+            return self.pieces(*piece).expand(full).reshape(loops)
+
+        def is_short(piece: tuple[Node, Choice]) -> bool:
+            return math.prod(self.pieces(*piece).shape[-1:]) == 1 < full[-1]
+
+        shared = [one for one in pairs[0] if is_short(one) or len(every) > 1]
+        shared = [one for one in shared if all(one in pair for pair in pairs)]
+        if self.exact or len(shared) != 1 or len(pairs[0]) != 2:
+            return _Terms([self.pieces(matrix, choice).reshape(loops) for choice in every])
+        (scale,) = shared
+        values = [pair[pair[0] == scale] for pair in pairs]
+        steps: Any = [operands(*value, "sub") for value in values]
+        grouped = is_short(scale) and loops[-1] == full[-1]
+        terms = _Terms(list(map(shaped, values)), shaped(scale), grouped)
+        if not (grouped and all(step and step[1] == steps[0][1] for step in steps)):
+            return terms
+        # Subtracting after the sum loses as many digits as the codes have, so they must be bytes.
+        if not (is_short(steps[0][1]) and _is_byte(steps[0][0][0])):
+            return terms
+        return terms._replace(values=[shaped(s[0]) for s in steps], zero=shaped(steps[0][1]))
+
+    def sum_of(self, terms: _Terms, dim: int, xs: list[Tensor]) -> Tensor:
+        height, *inner = terms.values[0].shape
+        xs, dtype = (
+            [x.reshape(inner if dim else [height] + [1] * len(inner)) for x in xs],
+            xs[0].dtype,
+        )
+        products = (value.to(dtype) * x for value, x in zip(terms.values, xs, strict=True))
+        total = functools.reduce(operator.add, products)
+
+        def summed(t: Tensor) -> Tensor:
+            if dim == 1:
+                return _row_sums(t)
+            return t.unflatten(0, (-1, math.gcd(height, _ROWS_IN_A_BLOCK))).sum(1).sum(0)
+
+        if terms.scale is None:
+            return summed(total)
+        scale = terms.scale.to(dtype)
+        if dim == 1 and terms.grouped and math.prod(inner[:-1]) == 1:
+            out = summed(total) * scale[..., 0].reshape(height)
+        else:
+            out = summed(total * scale)
+        if terms.zero is not None:
+            offsets = scale[..., :1] * terms.zero[..., :1].to(dtype)
+            sums = functools.reduce(operator.add, xs).sum(-1, keepdim=True)
+            corrections = offsets * sums
+            out = out - (corrections.flatten(1).sum(1) if dim else summed(corrections))
+        return out

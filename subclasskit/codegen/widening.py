@@ -38,7 +38,6 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     **dict.fromkeys(["__rshift__", "bitwise_right_shift"], operator.rshift),
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
-_LARGEST_TREE = 16
 
 
 class _Twin(NamedTuple):
@@ -148,8 +147,8 @@ class _Widening(Interpreter):
             return _float8(twins[n.args[0]].value, source).to(dtype) if decodes else None
         if found := lookup_of(n):
             table, index = self.env[found[0]], twins.get(found[1])
-            if index and 0 <= index.low < index.high < min(len(table), _LARGEST_TREE):
-                return _tree(table[: index.high + 1], index.value)
+            if index and 0 <= index.low < index.high < min(len(table), inductor.TABLE_SIZE):
+                return _look_up(table[: index.high + 1], index.value)
             return None
         if name in _COMPARISONS:
             # How torch compares with a number that the type cannot hold depends on the operator.
@@ -196,6 +195,13 @@ def _applied(op: Callable[..., Any], a: _Twin, b: _Twin, dtype: torch.dtype) -> 
     return _wrapped(_Twin(op(a.value, b.value), min(ends), max(ends)), dtype)
 
 
+def _look_up(table: Tensor, index: Tensor) -> Tensor:
+    permutes = table.is_cpu and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    if permutes and len(table) > 4 and table.dtype in (torch.float32, torch.bfloat16, torch.half):
+        return inductor.look_up(table, index)
+    return _tree(table, index)
+
+
 def _tree(table: Tensor, index: Tensor) -> Tensor:
     """`table[index]` as a choice for each bit, since inductor gathers one element at a time."""
     if len(table) == 1:
@@ -210,9 +216,10 @@ def _float8(bits: Tensor, dtype: torch.dtype) -> Tensor:
         value = torch.where(bits == 0, 2.0**-127, (bits << 23).view(torch.float32))
         return torch.where(bits == 255, torch.nan, value)
     size = bits & 127
-    normal = ((size << 23 - mantissa) + (127 - bias << 23)).view(torch.float32)
-    value = torch.where(size < 1 << mantissa, size.float() * 2.0 ** (1 - bias - mantissa), normal)
+    normal = (size << 23 - mantissa) + (127 - bias << 23)
+    # A subnormal number has no leading one. This is the smaller of the two exactly for those.
+    subnormal = 2 * normal.view(torch.float32) - 2.0 ** (1 - bias)
+    value = torch.minimum(normal, subnormal.view(torch.int32)) | bits << 24 & -(2**31)
     if dtype is torch.float8_e5m2:
-        value = torch.where(size == 124, torch.inf, value)
-    value = torch.where(size > (124 if dtype is torch.float8_e5m2 else 126), torch.nan, value)
-    return torch.where(bits > 127, -value, value)
+        return torch.where(size > 123, value | 0x7F800000, value).view(torch.float32)
+    return torch.where(size == 127, torch.nan, value.view(torch.float32))

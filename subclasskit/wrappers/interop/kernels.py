@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import enum
-import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -12,16 +10,15 @@ import torch.nn.functional as F
 
 from ... import _compat
 from ..._core.op_schema import Args, Kwargs, OpSchema
-from ..._core.protocols import Products
+from ..._core.protocols import Products, RowKernel
 from ..._core.warn import warn_once
 from ...errors import DefinitionError
-from ..containers import tensor_paths
 from ..dispatch.dense_linear import in_one_piece
 from ..dispatch.resolution import ABOVE, GENERAL, Step, register_steps
 from ..encoded import fallback
+from ..encoded.decoders import NoDecoder, frozen, is_plain, take_apart
 from ..encoded.fallback_tracking import is_strict, untracked
 from ..encoded.locking import Claim
-from ..encoded.meta_inference import decode, shapeless
 from ..encoded.rowwise_views import narrowed
 from ..encoded.views import transposed
 from ..saved_versions import track_fields
@@ -30,10 +27,8 @@ from ..wrapper import extend_wrapper
 from ..wrapper_base import (
     TensorMeta,
     WrapperBase,
-    can_wrap,
     is_encoded,
     is_traced,
-    make_wrapper,
     meta_of,
     view_base,
 )
@@ -42,108 +37,38 @@ Tensor = torch.Tensor
 aten = torch.ops.aten
 _MULTIPLY = (aten.mm.default, aten.addmm.default, aten.bmm.default, aten.mv.default)
 _TRANSPOSE = (aten.t.default, aten.transpose.int, aten.expand.default)
-_NO_DISPATCH = Tensor.__torch_dispatch__
-_CONSTANTS = (
-    *(int, float, str, bytes, type(None), enum.Enum, type, types.FunctionType),
-    *(torch.dtype, torch.device, types.BuiltinFunctionType),
-)
+# Finding the kernel for one row takes longer than running it, so the last few are kept at hand.
+_SHORTCUTS: dict[tuple[Any, type, int], tuple[_Shortcut, ...]] = {}
+_MOST_SHORTCUTS = 16
 
 
-class _Unsupported(Exception):
-    """Says why no kernel can be made for a wrapper."""
+class _Shortcut(NamedTuple):
+    """A kernel, and all that a call must have in common with the one for which it was found."""
 
-
-class _Decoder(NamedTuple):
-    spec: WrapperSpec
-    dtype: torch.dtype
-    statics: tuple[Any, ...]
-    # For each tensor field: its path, and True if it is a leaf, None, or the wrapper that it holds.
-    tensors: tuple[tuple[str, Any], ...]
-
-    @property
-    def cls(self) -> type:
-        return self.spec.cls
-
-    def __call__(self, *leaves: Tensor) -> Tensor:
-        dense = decode(shapeless(self.spec, self.fields(iter(leaves))))
-        return dense.to(self.dtype)
-
-    def fields(self, leaves: Iterator[Tensor]) -> dict[str, Any]:
-        values = dict(zip(self.spec.static_names, map(_thawed, self.statics), strict=True))
-        for path, held in self.tensors:
-            if isinstance(held, tuple):
-                inner, meta, base = held
-                values[path] = make_wrapper(inner.spec, meta, inner.fields(leaves), base)
-            else:
-                values[path] = held and next(leaves)
-        return values
-
-
-def _frozen(value: Any) -> tuple[type, Any]:
-    """A static field as a key, with its type, since 1 == 1.0 == True."""
-    if isinstance(value, _CONSTANTS):
-        return type(value), value
-    if type(value) in (tuple, list, torch.Size):
-        return type(value), tuple(map(_frozen, value))
-    if type(value) is dict:
-        return dict, tuple(map(_frozen, value.items()))
-    # Such as a frozen dataclass. One that is compared by identity could change unnoticed.
-    if type(value).__hash__ not in (None, object.__hash__) and _can_hash(value):
-        return type(value), value
-    raise _Unsupported(f"a static field holds a {type(value).__name__}, which may change")
-
-
-def _can_hash(value: Any) -> bool:
-    try:
-        hash(value)
-    except TypeError:
-        return False
-    return True
-
-
-def _thawed(frozen: Any) -> Any:
-    kind, value = frozen
-    return kind(map(_thawed, value)) if kind in (tuple, list, torch.Size, dict) else value
-
-
-def _is_plain(t: Tensor) -> bool:
-    """Whether a kernel may read the memory of `t`, or of the tensor that it is traced for."""
-    if type(t).__torch_dispatch__ is _NO_DISPATCH:
-        return can_wrap(t) and not t.is_neg()
-    return _compat.is_fake(t) and not hasattr(t, "__tensor_flatten__")
-
-
-def _flatten(w: WrapperBase, leaves: list[Tensor]) -> _Decoder:
-    spec, state = w._sk_spec, w.__dict__
-    if spec.has_tensor_meta:
-        raise _Unsupported("it has tensor_meta, so its value may not come from its tensors")
-    tensors: list[tuple[str, Any]] = []
-    for path in tensor_paths(spec, state) if spec.containers else spec.tensor_names:
-        if (t := state[path]) is None:
-            tensors.append((path, None))
-        elif _is_plain(t):
-            leaves.append(t)
-            tensors.append((path, True))
-        elif is_encoded(t) and _can_hash(meta := meta_of(t)):
-            tensors.append((path, (_flatten(t, leaves), meta, t._sk_base)))
-        else:
-            raise _Unsupported(f"its field {path} is neither a plain tensor nor an encoded one")
-    statics = tuple([_frozen(state[name]) for name in spec.static_names])
-    return _Decoder(spec, w.dtype, statics, tuple(tensors))
+    # The fields that are tensors, and those that are static or None with their values as keys.
+    tensors: tuple[str, ...]
+    others: tuple[str, ...]
+    values: list[Any]
+    # It takes the weight, the row, the tensors, and the bias if there is one.
+    fits: Callable[..., bool]
+    count: int
+    kernel: RowKernel
+    # The sizes and strides of the result.
+    layout: tuple[tuple[int, ...], tuple[int, ...]]
 
 
 def _product(x: Tensor, w: Any, dim: int) -> Tensor | None:
     leaves: list[Tensor] = []
     try:
-        decoder = _flatten(w, leaves)
-    except _Unsupported as reason:
+        decoder = take_apart(w, leaves)
+    except NoDecoder as reason:
         warn_once(
             ("no kernel", w._sk_spec.cls),
             f"{w._sk_spec.name} is decoded for each product, as it can have no kernel: {reason}.\n"
             "Change that field, or write a rule for F.linear.",
         )
         return None
-    return w._sk_products(x, decoder, leaves, dim, w.shape[1 - dim], is_strict())
+    return w._sk_products.product(x, decoder, leaves, dim, w.shape[1 - dim], is_strict())
 
 
 def _is_small(w: Any) -> bool:
@@ -156,7 +81,7 @@ def _affine(x: Tensor, w: WrapperBase, dim: int, bias: Tensor | None) -> Any:
     """`x` times a whole wrapper, plus `bias`. What torch would refuse is left to the fallback."""
     with _compat.DisableTorchFunctionSubclass():
         shape = w.shape
-        if len(shape) != 2 or w._sk_base is not None or not _is_plain(x) or x.dim() == 0:
+        if len(shape) != 2 or w._sk_base is not None or not is_plain(x) or x.dim() == 0:
             return NotImplemented
         if x.dtype != w.dtype or x.device != w.device or x.shape[-1] != shape[dim]:
             return NotImplemented
@@ -179,11 +104,11 @@ def _as_matrix(t: Tensor) -> tuple[WrapperBase, bool] | None:
         return None
     t = narrowed(t)
     if t._sk_base is None:
-        return t, False
+        return (t, False) if t.dim() == 2 else None
     meta: TensorMeta = meta_of(t)
     if len(meta.shape) == 3 and (meta.stride[0] == 0 or meta.shape[0] == 1):
         meta = meta._replace(shape=meta.shape[1:], stride=meta.stride[1:])
-    if meta not in (t._sk_base, transposed(t._sk_base)):
+    if len(meta.shape) != 2 or meta not in (t._sk_base, transposed(t._sk_base)):
         return None
     return view_base(t), meta != t._sk_base
 
@@ -197,8 +122,8 @@ def _operator(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -
         return NotImplemented
     if any(scale != 1 for scale in kwargs.values()) or any(t.dtype != a.dtype for t in bias):
         return NotImplemented
-    x, found = (a, _as_matrix(b)) if _is_plain(a) else (b, _as_matrix(a))
-    if found is None or not _is_plain(x) or any(map(is_encoded, bias)):
+    x, found = (a, _as_matrix(b)) if is_plain(a) else (b, _as_matrix(a))
+    if found is None or not is_plain(x) or any(map(is_encoded, bias)):
         return NotImplemented
     w, flipped = found
     if _is_small(w):
@@ -225,23 +150,68 @@ def _function(function: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     """The same from above dispatch, whose two trips would take longer than many a kernel."""
     if kwargs or len(types) > 1 or not _compat.is_plain_eager(args) or torch.jit.is_tracing():
         return NotImplemented
-    if function is F.linear:
-        x, w, bias = (*args, None)[:3]
-        dim = 1
+    if dim := int(function is F.linear):
+        x, w, bias = args if len(args) == 3 else (*args, None)
     else:
-        bias, x, w = args
-        dim = 0
-    if type(x) is not Tensor or not isinstance(w, WrapperBase) or isinstance(bias, WrapperBase):
+        bias, x, w = args if len(args) == 3 else (None, None, None)
+    if type(x) is not Tensor or not isinstance(w, WrapperBase) or w._sk_base is not None:
         return NotImplemented
-    if (dim == 0 and x.dim() != 2) or (bias is not None and bias.dim() != 1) or is_traced(w):
-        return NotImplemented
-    if _is_small(w):
-        with _compat.DisableTorchFunctionSubclass():
-            out = in_one_piece(x, w, bias) if dim == 1 else None
-        return NotImplemented if out is None else out
-    out = _affine(x, w, dim, bias)
+    key = function, type(w), x.numel()
+    shortcuts = _SHORTCUTS.get(key, ())
+    out = Claim((w,)).run(_by_shortcut, shortcuts, x, w, bias) if shortcuts else None
+    if out is None:
+        if (dim == 0 and x.dim() != 2) or (bias is not None and not _is_vector(bias)):
+            return NotImplemented
+        if is_traced(w):
+            return NotImplemented
+        if _is_small(w):
+            with _compat.DisableTorchFunctionSubclass():
+                out = in_one_piece(x, w, bias) if dim == 1 else None
+            return NotImplemented if out is None else out
+        out = _affine(x, w, dim, bias)
+        if out is not NotImplemented and (new := _shortcut(x, w, dim, bias, out)):
+            _SHORTCUTS[key] = (new, *shortcuts)[:_MOST_SHORTCUTS]
     track_fields(args)
     return out
+
+
+def _is_vector(bias: Tensor) -> bool:
+    return is_plain(bias) and bias.dim() == 1
+
+
+def _by_shortcut(shortcuts: tuple[_Shortcut, ...], x: Tensor, w: Tensor, bias: Any) -> Any:
+    field = w.__dict__.get
+    for tensors, others, values, fits, count, kernel, layout in shortcuts:
+        leaves = [*map(field, tensors)]
+        given = (w, x, *leaves) if bias is None else (w, x, *leaves, bias)
+        alike = len(given) == count and fits(*given)
+        alike = alike and (not others or _have_values(map(field, others), values))
+        if alike and (out := kernel(x, leaves)) is not None:
+            return _compat.reinterpret_tensor(out if bias is None else out.add_(bias), *layout)
+    return None
+
+
+def _have_values(fields: Iterable[Any], values: list[Any]) -> bool:
+    try:
+        return [*map(frozen, fields)] == values
+    except NoDecoder:
+        return False
+
+
+def _shortcut(x: Tensor, w: Any, dim: int, bias: Any, out: Tensor) -> _Shortcut | None:
+    if x.numel() != x.shape[-1] or not x.is_contiguous():
+        return None
+    leaves: list[Tensor] = []
+    decoder = take_apart(w, leaves)
+    kernel = w._sk_products.for_one_row(decoder, leaves, dim)
+    if kernel is None or any(isinstance(held, tuple) for _, held in decoder.tensors):
+        return None
+    tensors = tuple(path for path, held in decoder.tensors if held)
+    others = (*w._sk_spec.static_names, *(path for path, held in decoder.tensors if not held))
+    values = [frozen(w.__dict__[name]) for name in others]
+    given = [w, x, *leaves] if bias is None else [w, x, *leaves, bias]
+    fits, layout = _compat.tensor_guards(given), (tuple(out.shape), out.stride())
+    return _Shortcut(tensors, others, values, fits, len(given), kernel, layout)
 
 
 def _has_kernels_alone(spec: WrapperSpec) -> bool:
@@ -266,9 +236,10 @@ def _use_products(cls: Any, products: Products, min_numel: int) -> None:
             f"{cls.__name__} is not an encoded wrapper, so no kernel can be made for it.\n"
             "Define materialize(self), and put @sk.autokernel above @sk.tensor."
         )
-    cls._sk_products, cls._sk_min_numel = staticmethod(products), min_numel
+    cls._sk_products, cls._sk_min_numel = products, min_numel
     enable_torch_function(cls._sk_spec)
     clear_routes()
+    _SHORTCUTS.clear()
 
 
 extend_wrapper(_sk_products=None, _sk_use_products=classmethod(_use_products))

@@ -500,6 +500,35 @@ def test_a_checkpoint_for_another_model_is_not_sliced(tmp_path):
         module.load_shard(module.Attention(2), tmp_path / "whole", 0, 4)
 
 
+# ---------------------------------------------------------------------------------- the NaN guard
+
+
+def test_nan_guard_reads_one_value_a_step_and_passes_infinities_of_both_signs():
+    reads, x = [], torch.tensor([1.0, -1.0], requires_grad=True)
+    read = torch.ops.aten._local_scalar_dense
+    counting = sk.observer(lambda op, args, kwargs, out: reads.append(op), ops=[read])
+    with counting(), recipe("nan_guard").nan_guard():
+        x.sin().exp().sum().backward()
+        x.detach() / 0
+    assert len(reads) == 1
+
+
+def test_nan_guard_sees_an_optimizers_writes():
+    weight = torch.ones(2, requires_grad=True)
+    weight.grad = torch.tensor([1, torch.inf])
+    with pytest.raises(FloatingPointError, match=r"_foreach_addcdiv_\S* made a NaN"):  # noqa: SIM117
+        with recipe("nan_guard").nan_guard():
+            torch.optim.AdamW([weight], foreach=True).step()
+
+
+def test_the_quickstarts_guard_names_the_first_operator():
+    demo = recipe("quickstart")
+    with demo.nan_guard() as guard:
+        torch.tensor(-1.0).log().exp()
+    with pytest.raises(FloatingPointError, match=r"aten\.log\.default made a NaN"):
+        demo.stop_at_nan(guard)
+
+
 # --------------------------------------------------------------------------------- the quickstart
 
 TEXT = "Le cœur a ses raisons\nque la raison ne connaît point.\n"

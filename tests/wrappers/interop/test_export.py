@@ -107,7 +107,9 @@ def test_a_program_saves_before_and_after_decomposition(make, exposed, frozen):
     assert_close(torch.export.load(saved(program)).module()(tokens), model(tokens))
     assert_only_torch(lowered := program.run_decompositions())
     assert 0 < tensor_bytes(saved(lowered)) < 256 * 256 * 4 / 3
-    assert_close(torch.export.load(saved(lowered)).module()(tokens), model(tokens))
+    # Decomposed, the 256 products of a row may be summed in another order.
+    out = torch.export.load(saved(lowered)).module()(tokens)
+    assert_close(out, model(tokens), atol=1e-4, rtol=1e-5)
     assert {p.requires_grad for p in model.parameters()} == {not frozen}
 
 

@@ -166,7 +166,7 @@ def register_lowering(op: Any, lower: Callable[..., Any]) -> None:
 
     kernel = lowering.fallback_handler(op, add_to_fallback_set=False)
 
-    @lowering.register_lowering(op, type_promotion_kind=None)  # type: ignore[untyped-decorator]
+    @lowering.register_lowering(op, type_promotion_kind=None)
     def _(*args: Any) -> Any:
         out = lower(*args)
         return kernel(*args) if out is None else out

@@ -93,6 +93,15 @@ def test_accumulating_gradients_under_fsdp(sync):
 
 
 @on_two_ranks
+def test_a_hook_of_the_user_sees_the_dense_gradient_and_training_still_matches():
+    model, reference, seen = shard(blocks()), blocks(), []
+    start = values(reference)
+    model.up.set_all_reduce_hook(lambda reduced: seen.append(reduced.nbytes))
+    assert_trained_alike(train(model), alone(reference), start)
+    assert min(seen) >= DENSE // 2
+
+
+@on_two_ranks
 def test_mixed_precision_reduces_in_the_dtype_that_it_is_given():
     model = shard(blocks(), mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     reference = blocks()

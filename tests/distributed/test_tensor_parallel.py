@@ -181,6 +181,16 @@ def test_generated_kernels_run_on_each_shard(shape):
     torch.testing.assert_close(grad, torch.autograd.grad(dense(x).sum(), x)[0])
 
 
+@on_two_ranks
+def test_a_write_encodes_each_part_of_a_row_with_a_scale_of_its_own():
+    layer = parallelize_module(linear(formats.Int8.encode, 4, 8), mesh(), RowwiseParallel())
+    value = torch.randn(4, 8, device=DEVICE)
+    layer.weight.copy_(distribute_tensor(value, mesh(), [Shard(1)]))
+    wanted = torch.cat([sk.materialize(formats.Int8.encode(t)) for t in value.chunk(2, 1)], 1)
+    assert_equal(values(layer), [wanted])
+    torch.testing.assert_close(layer(torch.eye(8).chunk(2, 1)[dist.get_rank()]), wanted.t())
+
+
 def rank_one(dense):
     return LowRank(dense[:, :1].clone(), dense[:1].clone())
 

@@ -2,6 +2,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH_VENV ?= .venv-torch$(TORCH)
+# pip compiles nothing here, so without the cache each test process would compile torch again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-devices test-torch fuzz bench
 
@@ -32,7 +34,7 @@ fuzz: $(VENV)/installed-dev
 
 # On a GPU: make bench DEVICE=cuda
 bench: $(VENV)/installed-dev
-	@set -e; for script in $(filter-out benchmarks/timing.py,$(wildcard benchmarks/*.py)); do \
+	@set -e; for script in $(filter-out %/timing.py %/by_hand.py,$(wildcard benchmarks/*.py)); do \
 		echo "== $$script"; $(BIN)/python $$script --device $(or $(DEVICE),cpu); done
 
 $(BIN)/python:

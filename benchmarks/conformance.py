@@ -8,6 +8,7 @@ import sys
 from importlib.metadata import version
 
 import torch
+from by_hand import Int8ByHand
 from timing import device, parse_arguments, peer
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -47,6 +48,7 @@ SUBJECTS = {
     "`Tagged(Int8)`": (lambda dense: Tagged(Int8.encode(dense)), EIGHT_BITS),
     "`LowRank` (read-only)": (low_rank, 0),
     "torch `TwoTensor`": (lambda dense: TwoTensor(dense, dense.clone()), 0),
+    "int8 by hand": (Int8ByHand.encode, EIGHT_BITS),
 }
 # By distribution: the module, the column and the encoder.
 PEERS = {

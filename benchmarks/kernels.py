@@ -12,6 +12,7 @@ import time
 
 import torch
 import torch.nn.functional as F
+from by_hand import Int8ByHand
 from timing import compare, device, machine, parse_arguments, peer, verdict
 from torch import nn
 
@@ -33,9 +34,16 @@ def in_ours(cls):
     return lambda layers: sk.wrap(layers, cls.encode, nn.Linear)
 
 
+def by_hand(layers):
+    for layer in layers.modules():
+        if isinstance(layer, nn.Linear):
+            layer.weight = nn.Parameter(Int8ByHand.encode(layer.weight), requires_grad=False)
+
+
 def quantizers(formats):
     """For each way, a function that quantizes the linear layers of a module in place."""
     ways = {"float32": lambda layers: None} | {cls.__name__: in_ours(cls) for cls in formats}
+    ways["int8 by hand"] = by_hand
     if ao := peer("torchao.quantization"):
         int4 = ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(GROUP), ao.MappingType.ASYMMETRIC)
         ways["torchao int8"] = lambda m: ao.quantize_(m, ao.Int8WeightOnlyConfig(version=2))
@@ -96,7 +104,7 @@ def products():
         quantize(layer := copy.deepcopy(dense))
         bits = 32 if name == "float32" else 4 if "4" in name else 8
         count = 8 * BYTES // (bits * WIDTH**2)
-        if name.startswith(("torchao", "quanto")):
+        if " " in name:
             # They write a dense copy, which empties the caches by itself.
             layers[name] = layer[0]
         else:

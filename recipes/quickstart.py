@@ -182,8 +182,8 @@ def main(path=None):
 
     annotate_and_wrap(model)
     counts = Counter()
-    losses = train_under_modes(model, tqdm(batches, "subclasskit"), counts)
-    expected = list(train_in_plain_torch(plain, tqdm(batches, "plain torch")))
+    losses = train_under_modes(model, tqdm(batches, "subclasskit", disable=None), counts)
+    expected = list(train_in_plain_torch(plain, tqdm(batches, "plain torch", disable=None)))
 
     print("\nGenerated classes:")
     for name in ("embed.weight", "block.linear2.weight", "head.bias"):

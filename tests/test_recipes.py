@@ -64,6 +64,13 @@ def compress_gpt2_figures(output):
     assert size_before / size_after >= 3.5 and abs(after / before - 1) <= 0.05
 
 
+def custom_format_figures(output):
+    assert Path("custom_format.png").read_bytes().startswith(b"\x89PNG")
+    rows = [row(output, name) for name in ("Ternary", "Int4", "Int8")]
+    bits, errors, _ = zip(*rows, strict=True)
+    assert bits == (2.5, 5.2, 8.0) and 0.5 > errors[0] > errors[1] > errors[2] > 0
+
+
 def qlora_figures(output):
     stored, dense = row(output, "The blocks take")
     assert dense / stored > 5.5 and "LoRA over Int4" in output
@@ -150,6 +157,7 @@ def structured_layers_figures(output):
 FIGURES = {
     "block_diagonal": block_diagonal_figures,
     "compress_gpt2": compress_gpt2_figures,
+    "custom_format": custom_format_figures,
     "finetune_llm": finetune_llm_figures,
     "interval_bounds": interval_bounds_figures,
     "kv_cache": kv_cache_figures,
@@ -180,8 +188,9 @@ def without_numbers(text):
 @pytest.mark.parametrize("name", [name for name in RECIPES if name not in LAUNCHED])
 def test_recipe_agrees_with_plain_torch_and_the_gallery(name, capsys):
     recipe(name).main()
-    output = capsys.readouterr().out
+    output, errors = capsys.readouterr()
     assert output.strip()
+    assert "\r" not in output + errors, "a progress bar was drawn, and this is not a terminal"
     if name in FIGURES:
         FIGURES[name](output)
     shown = "".join(re.findall(r"^```text\n(.*?)^```", gallery()[name], re.M | re.S))
@@ -299,6 +308,10 @@ STRUCTURED_WITHOUT_ENCODE = {
 # For each class: how to make one from its module and a dense tensor, and the options of sk.check.
 CASES = {
     "compress_gpt2.Int8": (lambda m, t: m.Int8.encode(t), {"tolerance": 0.01}),
+    "custom_format.Ternary": (
+        lambda m, t: m.Ternary.encode(t),
+        {"tolerance": 0.7, "shape": (16, 64)},
+    ),
     "custom_parameter.Tagged": (lambda m, t: m.Tagged(t, "owner"), {}),
     "finetune_llm.LoRA": (
         low_rank,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -127,3 +128,33 @@ def modules_called_at(node: fx.Node) -> list[nn.Module]:
     known: Any = translator.output.side_effects.id_to_variable
     keys = [key.partition("@")[0] for key in node.meta.get("nn_module_stack") or ()]
     return [known[int(key)].value for key in keys if key.isdigit() and int(key) in known]
+
+
+def compiled_code() -> Any:
+    """The code of the function that dynamo is compiling, or resuming after a graph break."""
+    code = torch._guards.TracingContext.get().traced_code[0]
+    resumed = torch._dynamo.resume_execution.ContinueExecutionCache.generated_code_metadata
+    return resumed[code].code if code in resumed else code
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    """Whether this is what `torch.compile` returns for a module."""
+    home = sys.modules.get("torch._dynamo.eval_frame")
+    return isinstance(module, getattr(home, "OptimizedModule", ()))
+
+
+def in_compiled_module() -> bool:
+    return torch._dynamo.eval_frame._is_in_optimized_module()
+
+
+def modules_compiled_with(backend: object, compiled: Sequence[Any]) -> list[nn.Module]:
+    """The original of each of these results of `torch.compile` that has this backend."""
+    contexts = [(one._orig_mod, vars(one).get("dynamo_ctx")) for one in compiled]
+    return [module for module, one in contexts if one and _backend_in(one.callback) is backend]
+
+
+def _backend_in(compiler: Any) -> Any:
+    """What the user gave to `torch.compile`, without dynamo's wrappers."""
+    while hasattr(compiler, "_torchdynamo_orig_backend"):
+        compiler = compiler._torchdynamo_orig_backend
+    return getattr(compiler, "compiler_fn", compiler)

@@ -188,24 +188,6 @@ def autograd_functions_in_forward() -> list[Any]:
     return [ctx for ctx in first_arguments if isinstance(ctx, BackwardCFunction)]
 
 
-def compiled_forward() -> tuple[Any, nn.Module | None]:
-    """The code that dynamo is compiling or resuming, and its module if that is a `forward`.
-
-    A backend is told of the modules that this code calls, but not of the one that it belongs to.
-    """
-    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
-    resumed = torch._dynamo.resume_execution.ContinueExecutionCache.generated_code_metadata
-    code = translator.f_code
-    code = resumed[code].code if code in resumed else code
-    owner = translator.f_locals.get(code.co_varnames[0]) if code.co_varnames else None
-    # A decorator may take the module among its `*args`.
-    owner = owner[0] if type(owner) is tuple and owner else owner
-    forward = owner.forward if isinstance(owner, nn.Module) else None
-    while forward is not None and getattr(forward, "__code__", None) is not code:
-        forward = getattr(forward, "__wrapped__", None)
-    return code, None if forward is None else cast(nn.Module, owner)
-
-
 # FSDP2, DDP and `distribute_module` offer a tensor subclass no hook while they set a module up.
 _FSDP = "torch.distributed.fsdp._fully_shard._fsdp_param"
 _DDP_BROADCASTS = ("_sync_params_and_buffers", "_distributed_broadcast_coalesced")

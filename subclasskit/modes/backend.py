@@ -10,20 +10,19 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import fx, nn
+from torch import fx
 
 from .. import _compat
-from .._compat import callers
 from .._core.op_schema import overloads, schema_of
 from .._core.pytree import tree_leaves_with_path
 from .._core.warn import warn_once
 from ..errors import ArgumentError, DispatchError, SubclassError
 from .compose import merge_observers, require_mode, unfused
 from .mode import Mode
-from .module_tracker import name_modules
 from .probes import Probe
 from .stack import tracing
 from .traced_graph import TracedGraph, take_records
+from .traced_modules import COMPILED_MODULE_HOOK, module_names
 
 BACKENDS: weakref.WeakSet[Backend] = weakref.WeakSet()
 
@@ -33,8 +32,8 @@ class Backend:
 
     def __init__(self, modes: Sequence[Mode], compiler: Any) -> None:
         self.modes, self.compiler = modes, compiler
-        # The module of each `forward`, which dynamo drops at a graph break if it is not used again.
-        self.owners: weakref.WeakValueDictionary[Any, nn.Module] = weakref.WeakValueDictionary()
+        if any(mode._sk_modules for mode in modes):
+            COMPILED_MODULE_HOOK.keep_while_alive(self)
         BACKENDS.add(self)
 
     def __repr__(self) -> str:
@@ -102,20 +101,22 @@ class Backend:
         """Each call in the graph and its subgraphs, with the name that eager gives its module."""
         graphs = [module.graph for module in graph.modules() if isinstance(module, fx.GraphModule)]
         calls = [n for g in graphs for n in g.nodes if n.op in ("call_function", "call_method")]
-        found = dict.fromkeys(calls, "")
-        if not any(mode._sk_modules for mode in self.modes):
-            return found
-        code, owner = callers.compiled_forward()
-        if owner is not None:
-            self.owners[code] = owner
-        root = [self.owners[code]] if code in self.owners else []
-        names: dict[nn.Module, str] = {}
-        for node in calls:
-            name = None
-            for module in root + _compat.modules_called_at(node):
-                name = name_modules(names, module, name)
-            found[node] = name or ""
-        return found
+        tracking = [mode for mode in self.modes if mode._sk_modules]
+        if not tracking:
+            return dict.fromkeys(calls, "")
+        names, as_in_eager = module_names(self, calls)
+        if not as_in_eager:
+            changing = [mode for mode in tracking if not isinstance(mode, Probe)]
+            message = (
+                f"dynamo is compiling {_compat.compiled_code().co_qualname} apart from the model, "
+                f"so {(changing or tracking)[0]!r} would not get the module names that it gets in "
+                "eager.\nPass the whole model to torch.compile, in place of calling its compile(), "
+                "and remove any graph break from what its forward calls."
+            )
+            if changing:
+                raise DispatchError(message)
+            warn_once(("module names", repr(self)), message)
+        return names
 
 
 def _raise(error: SubclassError, *args: Any) -> None:

@@ -115,6 +115,44 @@ def test_a_decorated_forward_keeps_its_module_names():
     assert_same_records(taken(seen), records)
 
 
+class Twin(Net):
+    pass
+
+
+def test_models_that_share_a_forward_and_a_backend_keep_their_names():
+    x, seen = torch.randn(4, 8), peak()
+    backend = sk.compile_backend(seen, compiler="aot_eager")
+    for model, fast in [(m, torch.compile(m, backend=backend)) for m in (Net(), Twin())]:
+        with torch.no_grad():
+            seen(model)(x)
+            records = taken(seen)
+            fast(x)
+        assert_same_records(taken(seen), records)
+
+
+class Helped(Net):
+    def forward(self, x):
+        return Net.forward(self, x) + 1
+
+
+@pytest.mark.parametrize("how", ["method", "submodule", "helper"])
+def test_module_names_that_would_differ_from_eager_are_reported(how):
+    def run(mode):
+        backend = sk.compile_backend(mode, compiler="aot_eager")
+        if how == "method":
+            (model := Net()).compile(backend=backend)
+        else:
+            model = Helped("graph break") if how == "helper" else nn.Sequential(Net("graph break"))
+            model = torch.compile(model, backend=backend)
+        with torch.no_grad():
+            model(torch.ones(8))
+
+    with pytest.warns(sk.SubclassWarning, match=r"Net\.forward apart from the model"):
+        run(peak())
+    with pytest.raises(sk.DispatchError, match="module names"):
+        run(changing(sk.mode, [aten.sin], "in the head"))
+
+
 def test_inductor_really_rounds_with_dynamic_shapes_and_records():
     seen = sk.probe(peak._sk_function, ops=[aten.addmm, aten.mm, aten.cos], modules=True)()
     model = nn.Sequential(nn.Linear(8, 8))

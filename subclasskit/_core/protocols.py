@@ -45,6 +45,8 @@ class BlockTensor:
     """An encoded matrix that is sharded by whole blocks, and whose fields add up as it does."""
 
     __slots__ = ()
+    # Every field has the dtype of the value.
+    _sk_one_dtype = True
 
     def _sk_block_shape(self) -> tuple[int, int]:
         raise NotImplementedError

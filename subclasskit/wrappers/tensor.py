@@ -91,6 +91,9 @@ def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None 
         setattr(made, field_name, ContainerAttribute(field_name))
     if spec.non_persistent:
         watch_modules()
+    if not (transparent or hasattr(made, "_sk_one_dtype")):
+        # Only these can require grad with an integer field, so a bare import adds no global hook.
+        made._sk_prepare_export()
     if rowwise:
         add_field_attributes(spec)
     spec.has_rules |= any(parent.has_rules for parent in parents)

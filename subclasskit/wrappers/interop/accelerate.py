@@ -33,6 +33,7 @@ class Unconverted(Wrapper):
 
     value: Tensor
     wanted: str
+    _sk_one_dtype = True
 
     def tensor_meta(self) -> tuple[Any, ...]:
         return self.value.shape, self.value.dtype, self.value.device

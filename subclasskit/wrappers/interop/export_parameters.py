@@ -6,12 +6,14 @@ if the wrapper does, which an integer tensor refuses. So those become buffers.
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
 from torch import nn
 
 from ... import _compat
+from ..wrapper import extend_wrapper
 from ..wrapper_base import is_wrapper
 
 Tensor = torch.Tensor
@@ -48,4 +50,9 @@ def _on_registration(parent: nn.Module, name: str, child: nn.Module | None) -> A
     return _WithBuffers(child) if is_parametrization and _compat.unwraps_subclass(child) else None
 
 
-nn.modules.module.register_module_module_registration_hook(_on_registration)
+@functools.cache
+def _watch_parametrizations() -> None:
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
+
+
+extend_wrapper(_sk_prepare_export=staticmethod(_watch_parametrizations))

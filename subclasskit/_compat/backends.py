@@ -114,12 +114,36 @@ def restarts_tracing(error: BaseException) -> bool:
 
 
 def graph_break_reason(graph: fx.GraphModule) -> str | None:
-    """Why dynamo ended this graph early, unless the user asked for that."""
-    reason: Any = getattr(graph, "compile_subgraph_reason", None)
-    if reason is None or not reason.graph_break:
+    """Why dynamo ended this graph early or began it late, unless the user asked for that."""
+    reasons: list[Any] = [getattr(graph, "compile_subgraph_reason", None)]
+    # A backend is not called for a break that has no operator before it.
+    if compiled_code() is not torch._guards.TracingContext.get().traced_code[0]:
+        reasons += [one for one in torch._dynamo.graph_break_reasons if one is not reasons[0]][-1:]
+    texts = [_first_line(one.reason) for one in reasons if one is not None and one.graph_break]
+    return next((text for text in texts if "graph_break()" not in text), None)
+
+
+def _first_line(text: object) -> str:
+    return str(text).strip().partition("\n")[0]
+
+
+def call_after_each_compilation(callback: Callable[[Any], None]) -> None:
+    """Does nothing if `callback` is registered already. `torch.compiler.reset` removes it."""
+    if callback not in torch._dynamo.callback_handler.end_callbacks:
+        torch._dynamo.on_compile_end(callback)
+
+
+def abandoned_compilation() -> tuple[Any, str, str] | None:
+    """In such a callback: the backend, the function and the reason, if dynamo gave up."""
+    error = sys.exception()
+    traced = getattr(error, "_torch_dynamo_tracer_output", None)
+    output: Any = getattr(traced, "output_graph_for_cleanup", None)
+    caught = (
+        isinstance(error, torch._dynamo.exc.Unsupported) or torch._dynamo.config.suppress_errors
+    )
+    if output is None or not caught:
         return None
-    text = reason.reason.strip().partition("\n")[0]
-    return None if "graph_break()" in text else text
+    return _backend_in(output.compiler_fn), output.co_fields["co_name"], _first_line(error)
 
 
 def modules_called_at(node: fx.Node) -> list[nn.Module]:
@@ -158,3 +182,9 @@ def _backend_in(compiler: Any) -> Any:
     while hasattr(compiler, "_torchdynamo_orig_backend"):
         compiler = compiler._torchdynamo_orig_backend
     return getattr(compiler, "compiler_fn", compiler)
+
+
+def without_python_decompositions(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Calls `fn` with composite operators running the C++ that they run in eager."""
+    with torch._C._DisablePythonDispatcher():
+        return fn(*args, **kwargs)

@@ -142,3 +142,10 @@ def dynamo_shows_to_modes(function: Any) -> bool:
 
 # These only call the method of the same name, and do not ask for an override themselves.
 PYTHON_ALIASES = (torch.nn.functional.tanh, torch.nn.functional.sigmoid)
+
+# What torch's transformer layers call in evaluation, unless they notice a function mode.
+FUSED_LAYERS = (
+    "_native_multi_head_attention",
+    "_transformer_encoder_layer_fwd",
+    "_nested_tensor_from_mask",
+)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import inspect
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,12 +17,12 @@ from .. import _compat
 from .._core.op_schema import overloads, schema_of
 from .._core.pytree import tree_leaves_with_path
 from .._core.warn import warn_once
-from ..errors import ArgumentError, DispatchError, SubclassError
+from ..errors import ArgumentError, DispatchError, SubclassError, SubclassWarning
 from .compose import merge_observers, require_mode, unfused
 from .mode import Mode
 from .probes import Probe
 from .stack import tracing
-from .traced_graph import TracedGraph, take_records
+from .traced_graph import TracedGraph, named_operators, take_records
 from .traced_modules import COMPILED_MODULE_HOOK, module_names
 
 BACKENDS: weakref.WeakSet[Backend] = weakref.WeakSet()
@@ -35,11 +36,13 @@ class Backend:
         if any(mode._sk_modules for mode in modes):
             COMPILED_MODULE_HOOK.keep_while_alive(self)
         BACKENDS.add(self)
+        _compat.call_after_each_compilation(_warn_if_abandoned)
 
     def __repr__(self) -> str:
         return f"compile_backend({', '.join(map(repr, self.modes))})"
 
     def __call__(self, graph: fx.GraphModule, inputs: Sequence[Any], **options: Any) -> Any:
+        _compat.call_after_each_compilation(_warn_if_abandoned)
         if self.modes and (reason := _compat.graph_break_reason(graph)):
             warn_once(
                 ("graph break", repr(self)),
@@ -117,6 +120,23 @@ class Backend:
                 raise DispatchError(message)
             warn_once(("module names", repr(self)), message)
         return names
+
+
+def _warn_if_abandoned(_: object) -> None:
+    """dynamo does not call the backend for a function that it gives up on."""
+    backend, function, reason = _compat.abandoned_compilation() or (None, "", "")
+    if not isinstance(backend, Backend) or not backend.modes:
+        return
+    try:
+        warn_once(
+            ("abandoned", repr(backend), function),
+            f"dynamo has given up on {function} ({reason}). Without fullgraph=True, its operators "
+            f"run without the modes of {backend!r}.\nChange the function until it compiles, or "
+            "call it in a `with` block of the modes.",
+        )
+    except SubclassWarning as warning:
+        # A filter has made it an error, after which dynamo would run no callback ever again.
+        warnings.showwarning(warning, SubclassWarning, __file__, 0)
 
 
 def _raise(error: SubclassError, *args: Any) -> None:
@@ -198,10 +218,10 @@ def _require_traceable(mode: Mode) -> None:
             "changes the classes of results, which dynamo has fixed",
             "Wrap the inputs",
         )
-    elif written := [op for op in _named_operators(mode) if _writes(op)]:
+    elif written := [op for op in named_operators(mode) if _writes(op)]:
         reason = f"names the in-place operator {written[0]}, which the compiler may rewrite"
         way_out = "Name operators that return new tensors"
-    elif replaced := [op for op in _named_operators(mode) if _is_replaced(op)]:
+    elif replaced := [op for op in named_operators(mode) if _is_replaced(op)]:
         reason = f"names {replaced[0]}, which the compiler replaces before a mode sees it"
         way_out = "Name torch's function for it in an @sk.function_mode"
     else:
@@ -210,11 +230,6 @@ def _require_traceable(mode: Mode) -> None:
         f"sk.compile_backend cannot trace {mode!r}: it {reason}.\n"
         f"{way_out}, or use the mode in a `with` block."
     )
-
-
-def _named_operators(mode: Mode) -> list[Any]:
-    named = [*getattr(mode._sk_ops, "overloads", ()), *(op for op, _ in mode._sk_rules())]
-    return [] if mode._sk_on_functions else named
 
 
 def _writes(op: Any) -> bool:

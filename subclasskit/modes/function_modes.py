@@ -252,8 +252,11 @@ def _with_modes_traced(graph: Any, stack: Sequence[Any], compile_graph: Callable
     dynamo leaves them on while the graph runs, so that they would be applied a second time.
     """
     error = None
-    for entry in stack:
-        if isinstance(entry, _Entry) and (missed := _missed_by_dynamo(graph, entry.mode)):
+    is_fused = any(_name_of_call(node) in _compat.FUSED_LAYERS for node in _nodes_of(graph))
+    for entry in (entry for entry in stack if isinstance(entry, _Entry)):
+        if is_fused:
+            error = fused_layer_message(entry.mode)
+        elif missed := _missed_by_dynamo(graph, entry.mode):
             error = (
                 f"torch.compile does not show {name_of(missed)} to function modes, so "
                 f"{entry.mode!r} would miss it.\nCall it by another spelling, such as the tensor's "
@@ -278,6 +281,22 @@ def _with_modes_traced(graph: Any, stack: Sequence[Any], compile_graph: Callable
     return run
 
 
+def fused_layer_message(mode: Mode) -> str:
+    return (
+        f"torch has fused a compiled transformer layer, so {mode!r} would miss its calls.\n"
+        "Call torch.backends.mha.set_fastpath_enabled(False) first."
+    )
+
+
+def _nodes_of(graph: Any) -> list[Any]:
+    graphs = [one.graph for one in graph.modules() if isinstance(one, torch.fx.GraphModule)]
+    return [node for one in graphs for node in one.nodes]
+
+
+def _name_of_call(node: Any) -> str:
+    return getattr(node.target, "__name__", "_")
+
+
 def _missed_by_dynamo(graph: Any, mode: FunctionMode) -> Any:
     """A function that `mode` gets in eager, and that dynamo has passed over, or None."""
     named = {function for function, _ in mode._sk_rules()} | set(mode._sk_functions or ())
@@ -289,12 +308,11 @@ def _missed_by_dynamo(graph: Any, mode: FunctionMode) -> Any:
         if type(function) is FunctionType
         and sum(other.__name__ == function.__name__ for other in named) == 1
     ]
-    for module in graph.modules():
-        for node in module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ():
-            name = getattr(node.target, "__name__", "_")
-            wanted = name in names or (mode._sk_functions is None and not name.startswith("_"))
-            if wanted and isinstance(node.meta.get("example_value"), torch.Tensor):
-                missed += _public_spelling(node.target, name)
+    for node in _nodes_of(graph):
+        name = _name_of_call(node)
+        wanted = name in names or (mode._sk_functions is None and not name.startswith("_"))
+        if wanted and isinstance(node.meta.get("example_value"), torch.Tensor):
+            missed += _public_spelling(node.target, name)
     return next((f for f in missed if not _compat.dynamo_shows_to_modes(f)), None)
 
 

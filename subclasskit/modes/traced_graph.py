@@ -20,15 +20,22 @@ from .._compat import callers
 from .._core.pytree import tensors_in
 from .._core.warn import warn_once
 from ..errors import DispatchError, SubclassError
+from .function_modes import fused_layer_message
+from .mode import Mode
 from .module_tracker import CurrentModule
 from .probes import Probe, Record
 from .stack import modes_in
 
 # These only call their functions. Any other traces them apart, where no mode would reach.
 _INLINED = ("tag_activation_checkpoint", "autograd_function_apply")
-# The functions that are traced as other operators than they run in eager.
-_REWRITTEN = re.compile(r"dropout|interpolate|upsample.*|(batch|instance)_norm|lstm|gru|rnn_.*")
-_FUSED_LAYERS = ("_native_multi_head_attention", "_transformer_encoder_layer_fwd")
+# Tracing gives these functions other operators than eager runs, unless it is told not to.
+_DECOMPOSED = re.compile(
+    r"dropout|interpolate|upsample.*|scaled_dot_product_attention|multi_head_attention_forward"
+)
+# Those operators include no product, so a mode on products can keep the faster graph.
+_PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"})
+# These cannot be traced otherwise. A normalization is one operator either way, but not the same.
+_NORMS, _RECURRENT = ("batch_norm", "instance_norm"), ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @functools.cache
@@ -51,6 +58,7 @@ class TracedGraph:
     def __init__(self, on_operators: Sequence[Any], on_functions: Sequence[Any]) -> None:
         self.on_operators, self.on_functions = list(on_operators), on_functions
         self.tracks_modules = any(m._sk_modules for m in modes_in([*on_operators, *on_functions]))
+        self.changing = [mode for mode in modes_in(on_operators) if not isinstance(mode, Probe)]
         self.module = CurrentModule("", False)
         # The forward's records are its last outputs. Those of the backward are found by index.
         self.forward: list[tuple[Probe, Record]] = []
@@ -62,10 +70,13 @@ class TracedGraph:
     def rewrite(self, graph: fx.GraphModule, names: Mapping[fx.Node, str]) -> None:
         """Changes `graph` to run under the modes, and to return the probes' values last."""
         modules: set[Any] = {node.graph.owning_module for node in names}
+        as_in_eager = not all(map(_changes_only_products, self.changing))
         for module in modules:
             for node in [node for node in module.graph.nodes if node in names]:
                 self._require_traceable(node.target)
                 call = node.target if node.op == "call_function" else _method(node.target)
+                if as_in_eager and _DECOMPOSED.fullmatch(_name_of(node.target)):
+                    call = functools.partial(_compat.without_python_decompositions, call)
                 node.op, node.target = "call_function", self._under_modes(call, names[node])
             module.recompile()
         body = graph.graph
@@ -89,24 +100,24 @@ class TracedGraph:
         output.args = ((*output.args[0], *added),)
 
     def _require_traceable(self, target: Any) -> None:
-        name = getattr(target, "__name__", "")
+        name = _name_of(target)
         if isinstance(target, _compat.HigherOrderOperator) and name not in _INLINED:
             raise DispatchError(
                 f"sk.compile_backend cannot apply modes inside {name}.\n"
                 "Call the function in a `with` block of the modes instead."
             )
-        for mode in modes_in(self.on_operators) if _REWRITTEN.fullmatch(name) else ():
-            if mode._sk_dispatches and mode._sk_ops is None:
+        for mode in self.changing:
+            if name in _RECURRENT or (name in _NORMS and _changes_every_operator(mode)):
+                way_out = (
+                    "Limit the mode with ops=[...]" if name in _NORMS else "Use a `with` block"
+                )
                 warn_once(
                     ("rewritten", repr(mode), name),
                     f"The compiler traces {name} as other operators than eager runs, so {mode!r} "
-                    "may give other results.\nLimit the mode with ops=[...].",
+                    f"may give other results.\n{way_out}.",
                 )
-        if self.on_functions and name in _FUSED_LAYERS:
-            raise DispatchError(
-                f"torch has fused a transformer layer, so {self.on_functions[0]!r} would miss its "
-                "calls.\nCall torch.backends.mha.set_fastpath_enabled(False) first."
-            )
+        if self.on_functions and name in _compat.FUSED_LAYERS:
+            raise DispatchError(fused_layer_message(self.on_functions[0]))
 
     def _under_modes(self, call: Callable[..., Any], name: str) -> Callable[..., Any]:
         def under_modes(*args: Any, **kwargs: Any) -> Any:
@@ -201,6 +212,25 @@ def take_records(places: Sequence[tuple[Probe, Record]], outputs: Sequence[Any])
     for (probe, record), value in zip(places, outputs[count:], strict=True):
         probe._sk_keep(Record(record.op, record.module, value))
     return outputs[:count]
+
+
+def named_operators(mode: Mode) -> list[Any]:
+    named = [*getattr(mode._sk_ops, "overloads", ()), *(op for op, _ in mode._sk_rules())]
+    return [] if mode._sk_on_functions else named
+
+
+def _changes_every_operator(mode: Mode) -> bool:
+    return mode._sk_dispatches and mode._sk_ops is None
+
+
+def _changes_only_products(mode: Mode) -> bool:
+    names = map(_name_of, named_operators(mode))
+    return not _changes_every_operator(mode) and _PRODUCTS.issuperset(names)
+
+
+def _name_of(target: Any) -> str:
+    """An overload has the name of its function."""
+    return getattr(target, "__name__", "").partition(".")[0]
 
 
 def _method(name: Any) -> Callable[..., Any]:

@@ -48,7 +48,7 @@ def module_names(backend: object, calls: Sequence[fx.Node]) -> tuple[dict[fx.Nod
     if root:
         return found, is_known and root[0] in models
     # dynamo compiles one of torch's own modules by way of a function that calls it.
-    if _compat.in_compiled_module():
+    if models and _compat.in_compiled_module():
         return found, not called.isdisjoint(models)
     return found, code.co_name != "forward"
 

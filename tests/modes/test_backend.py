@@ -272,8 +272,29 @@ def test_a_mode_on_every_operator_writes_as_in_eager():
 
 def test_a_mode_on_every_operator_is_told_of_a_function_that_tracing_rewrites():
     every = sk.mode(lambda op, args, kwargs: NotImplemented)
-    with pytest.warns(sk.SubclassWarning, match="traces interpolate as other operators"):
-        compiled(lambda x: F.interpolate(x, scale_factor=2), every())(torch.ones(1, 1, 2))
+    with pytest.warns(sk.SubclassWarning, match="traces instance_norm as other operators"):
+        compiled(lambda x: F.instance_norm(x), every())(torch.ones(1, 1, 2))
+
+
+class Dropping(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.attention = nn.MultiheadAttention(4, 2, dropout=0.5)
+
+    def forward(self, x):
+        x = F.interpolate(F.dropout(x), size=4, mode="linear")
+        x = F.scaled_dot_product_attention(x, x, x, dropout_p=0.5)
+        return self.attention(x, x, x)[0]
+
+
+def test_a_mode_gets_the_operators_that_eager_runs_for_dropout_and_interpolation():
+    model, mode = Dropping(), shifted_product()
+    fast = compiled(model, mode, fullgraph=True)
+    x, results = torch.randn(3, 2, 4), []
+    for call in (mode, fast):
+        torch.manual_seed(0)
+        results.append(step(call, model, x))
+    assert_close(*results)
 
 
 def test_a_compiler_of_ones_own_gets_the_graphs():
@@ -361,6 +382,8 @@ def test_code_that_would_run_without_the_modes_is_reported():
     mode = scaled_sin(by=7.0)
     with pytest.warns(sk.SubclassWarning, match="graph break"):
         compiled(lambda x: outside(x + 1), mode)(x)
+    with pytest.warns(sk.SubclassWarning, match="graph break"):
+        compiled(lambda x: outside(x) + 1, mode)(x)
     f = sine(mode)
     f(x)
     with pytest.warns(sk.SubclassWarning, match=r"runs without scaled_sin\(by=7"), log(sink=[]):
@@ -370,6 +393,27 @@ def test_code_that_would_run_without_the_modes_is_reported():
         out = f(x)
     assert_close(out, 7 * x.sin())
     assert not [warning for warning in given if "by=7" in str(warning.message)]
+
+
+def test_a_function_that_dynamo_gives_up_on_is_reported():
+    def loop(x):
+        for _ in range(2):
+            x = x.sin()
+            torch._dynamo.graph_break()
+        return x
+
+    for action in ("error", "always"):
+        torch.compiler.reset()
+        with warnings.catch_warnings(record=True) as given:
+            warnings.simplefilter(action, sk.SubclassWarning)
+            compiled(loop, scaled_sin())(torch.ones(2))
+        assert any("given up on loop" in str(warning.message) for warning in given)
+    torch.compiler.reset()
+    unused = sk.compile_backend(scaled_sin())
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        torch.compile(loop, backend="eager")(torch.ones(2))
+    assert not [warning for warning in given if repr(unused) in str(warning.message)]
 
 
 def test_the_limit_of_recompilations_is_reported_before_it_drops_the_modes():

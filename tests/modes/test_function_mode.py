@@ -95,8 +95,8 @@ def test_it_sees_the_linear_layers_inside_attention(training):
     with torch.set_grad_enabled(training):
         with doubled_linear():
             out = layer(x)
+            assert torch.backends.mha.get_fastpath_enabled()
         assert_close(out, with_doubled_linears(layer)(x))
-    assert torch.backends.mha.get_fastpath_enabled()
 
 
 def test_what_it_calls_is_differentiated_and_backward_is_left_alone():
@@ -298,7 +298,9 @@ class TestCompiled:
 
     @pytest.mark.parametrize("backend", ["eager", "aot_eager"])
     @pytest.mark.parametrize("training", [True, False])
-    def test_a_transformer_layer_is_one_graph_for_each_option(self, backend, training):
+    def test_a_transformer_layer_is_one_graph_for_each_option(self, backend, training, request):
+        request.addfinalizer(lambda: torch.backends.mha.set_fastpath_enabled(True))
+        torch.backends.mha.set_fastpath_enabled(training)
         layer = nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True).train(training)
         x = torch.randn(2, 3, 8, requires_grad=True)
         counter = torch._dynamo.testing.CompileCounterWithBackend(backend)
@@ -314,6 +316,15 @@ class TestCompiled:
         assert counter.frame_count == 2
         with torch.set_grad_enabled(training):
             assert_close(compiled(x), layer(x))
+
+    @torch.no_grad()
+    def test_a_layer_that_torch_fuses_is_an_error(self):
+        layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).eval()
+        x, backend = torch.randn(2, 3, 8), sk.compile_backend(doubled_linear(), compiler="eager")
+        with pytest.raises(sk.DispatchError, match="set_fastpath_enabled"):
+            torch.compile(layer, backend=backend)(x)
+        with pytest.raises(sk.DispatchError, match="set_fastpath_enabled"), doubled_linear():
+            torch.compile(layer, backend="eager")(x)
 
     @pytest.mark.parametrize("backend", ["eager", "aot_eager", "inductor"])
     def test_the_graph_does_not_apply_it_again(self, backend):

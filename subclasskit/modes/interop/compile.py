@@ -5,10 +5,7 @@ Left to itself, dynamo marks a function that it meets under a mode as eager for 
 
 from __future__ import annotations
 
-import functools
 from typing import Any
-
-import torch
 
 from ... import _compat
 from ..._core.process_state import ProcessSetting
@@ -97,28 +94,4 @@ class _Stance(ProcessSetting):
         _compat.guard_against_modes(True)
 
 
-class _NoFastPath(ProcessSetting):
-    """torch's transformer layers fuse into one operator in evaluation, except under a mode.
-
-    Under dynamo they do not notice the mode, which would then miss every call in them.
-    """
-
-    was_enabled = False
-
-    def start(self) -> None:
-        if torch.backends.mha.get_fastpath_enabled():
-            self.was_enabled = True
-            torch.backends.mha.set_fastpath_enabled(False)
-
-    def stop(self) -> None:
-        if self.was_enabled:
-            torch.backends.mha.set_fastpath_enabled(True)
-            self.was_enabled = False
-
-    def hold_during(self, block: Block) -> None:
-        if block.functions:
-            block.cleanups.append(functools.partial(self.release, block))
-            self.acquire(block, block.thread)
-
-
-BLOCK_HOOKS.extend([_Stance().stay_eager_during, _NoFastPath().hold_during])
+BLOCK_HOOKS.append(_Stance().stay_eager_during)

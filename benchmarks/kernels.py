@@ -1,13 +1,17 @@
 """Generated kernels beside torchao, quanto and torch's packed kernels, as time over dense float32.
 
-The first run builds about fifteen kernels. `--part` picks one of the three tables.
+The first run builds about fifteen kernels, and the last table builds eight in an empty cache each
+time. `--part` picks one of the three tables.
 """
 
 import argparse
 import copy
 import itertools
+import os
+import statistics
 import subprocess
 import sys
+import tempfile
 import time
 
 import torch
@@ -161,36 +165,47 @@ def generation():
     columns = {}
     for threads in (1, 2):
         times = {name: [] for name in models}
-        for turn, (name, model) in itertools.product(range(3), models.items()):
-            if " " not in name or turn == 0:
-                times[name] += seconds_for_each_token(model, 3 if " " in name else 8, threads)
+        for turn, (name, model) in itertools.product(range(4), models.items()):
+            # The first turn builds kernels and fills caches, for every way alike.
+            seconds = seconds_for_each_token(model, 5 if turn else 1, threads)
+            times[name] += seconds if turn else []
         title = f"{threads} thread" + "s" * (threads > 1)
-        columns[title] = {name: torch.tensor(t).median().item() for name, t in times.items()}
+        columns[title] = {name: statistics.median(t) for name, t in times.items()}
     print_table(columns, ["token", None])
+    times = columns["1 thread"]
+    for name in ("Int8", "Int4"):
+        if peers := [t for other, t in times.items() if other.endswith(f" {name.lower()}")]:
+            ratio = min(peers) / times[name]
+            print(f"{name} is {ratio:.1f}x as fast as its best peer: {verdict(ratio > 1)}.")
 
 
 def first_token(name):
-    """In a new process: the seconds from a model that is ready until its first token."""
+    """In a new process: the seconds to encode a loaded model, and then to get its first token."""
     model = load_model()
-    quantizer = {"Int8": in_ours(Int8), "Int4": in_ours(Int4)}.get(name)
-    if quantizer:
-        quantizer(model.model.layers)
     start = time.perf_counter()
+    if name != "float32":
+        in_ours({"Int8": Int8, "Int4": Int4}[name])(model.model.layers)
+    encoded = time.perf_counter()
     seconds_for_each_token(model, 0, 1)
-    print(time.perf_counter() - start)
+    print(encoded - start, time.perf_counter() - encoded)
 
 
 def start():
-    def seconds(name):
+    def seconds(name, cache):
         command = [sys.executable, __file__, "--first-token", name, *sys.argv[1:]]
-        return float(subprocess.run(command, capture_output=True, check=True).stdout)
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache}
+        done = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
+        return [float(word) for word in done.stdout.split()[-2:]]
 
-    dense, ours = seconds("float32"), seconds("Int4")
-    if ours - dense > 3:
-        # Without the table above, that process may have been the one to build the kernels.
-        ours = seconds("Int4")
-    print(f"\nA second process gives its first token in {ours:.2f} s in Int4, {dense:.2f} s dense.")
-    print(f"Target: within 3 s, {verdict(ours - dense <= 3)}.")
+    print("\nSeconds from a loaded model to its first token. Target: within 3 s of float32.")
+    print(f"{'':24}{'encoding':>12}{'first token':>14}")
+    with tempfile.TemporaryDirectory() as cache:
+        dense = sum(seconds("float32", cache))
+        print(f"{'float32':24}{'':12}{dense:14.2f}")
+        for name, process in itertools.product(("Int8", "Int4"), ("first", "second")):
+            encoding, token = seconds(name, cache)
+            met = f" {verdict(encoding + token - dense <= 3)}" if process == "second" else ""
+            print(f"{f'{name}, {process} process':24}{encoding:12.2f}{token:14.2f}{met}")
 
 
 @torch.no_grad()

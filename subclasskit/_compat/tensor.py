@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -143,8 +145,39 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return type(tensor) is not torch.Tensor and torch._subclasses.fake_tensor.is_fake(tensor)
 
 
+@functools.cache
+def allow_fake_tensors_in_threads() -> None:
+    """With no GPU, the first fake mode installs a stand-in for CUDA's device guard.
+
+    torch 2.11 frees that when its thread ends, and the process crashes at the next use. So the
+    first mode is entered by a thread that lasts.
+    """
+    is_unaffected = torch.__version__ >= "2.13" and not torch.backends.cuda.is_built()
+    if is_unaffected or torch.cuda.is_available():
+        return
+    entered = threading.Event()
+
+    def enter() -> None:
+        try:
+            with torch._subclasses.FakeTensorMode():
+                pass
+        finally:
+            entered.set()
+
+    def enter_and_stay() -> None:
+        enter()
+        threading.Event().wait()
+
+    if threading.current_thread() is threading.main_thread():
+        enter()
+    else:
+        threading.Thread(target=enter_and_stay, name="subclasskit", daemon=True).start()
+        entered.wait()
+
+
 def fake_tensor_mode() -> Any:
     """A new mode whose factories make tensors with a device and no memory, and run no kernel."""
+    allow_fake_tensors_in_threads()
     return torch._subclasses.FakeTensorMode(allow_fallback_kernels=False)
 
 

@@ -92,8 +92,8 @@ class Decoder(Protocol):
     @property
     def cls(self) -> type: ...
 
-    def classes(self) -> list[type]:
-        """`cls`, and the classes of the wrappers in its fields."""
+    def materializers(self, *leaves: torch.Tensor) -> list[tuple[type, Callable[[], torch.Tensor]]]:
+        """For the wrapper and for each one in its fields: the class, and the user's own method."""
 
     def __call__(self, *leaves: torch.Tensor) -> torch.Tensor: ...
 

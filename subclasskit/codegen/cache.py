@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _compat
 from .._compat import inductor
 from .._core.protocols import Decoder, RowKernel
 from .._core.warn import warn_once
 from . import building
 from .kernel import Kernel
+from .replay import Recorded, record
 from .tracing import NoKernel, trace
-from .variables import NO_VARIABLES, Variables
 from .widening import AS_BYTES, as_bytes
 
 Tensor = torch.Tensor
@@ -25,19 +26,23 @@ MOST_KERNELS = 64
 
 class _Entry(NamedTuple):
     kernel: Kernel | None
-    key: str = ""
     constants: Sequence[Tensor] = ()
     layouts: Hashable = ()
-    variables: Variables = NO_VARIABLES
+    runs: Sequence[Recorded] = ()
 
     def is_current(self) -> bool:
         same = not self.constants or _layouts(self.constants) == self.layouts
-        return same and self.variables.are_unchanged()
+        return same and all(map(Recorded.repeats, self.runs))
 
 
 _ENTRIES: dict[Hashable, _Entry] = {}
 _KERNELS: dict[str, Kernel] = {}
 _COUNTS: Counter[type] = Counter()
+
+
+def forget_entries() -> None:
+    """Has each `materialize` traced again. The kernels that are built stay."""
+    _ENTRIES.clear()
 
 
 def _layouts(tensors: Sequence[Tensor]) -> Hashable:
@@ -82,11 +87,14 @@ def _prepare(
 ) -> _Entry:
     if device.type != "cpu":
         torch.get_device_module(device).synchronize(device)
+    _compat.allow_fake_tensors_in_threads()
     # A new thread has none of this one's modes, autocast, inference mode or dispatch state.
     with inductor.compile_lock(), ThreadPoolExecutor(1) as thread:
         try:
-            arguments = decoder, leaves, dim, device, _ENTRIES.get(key)
-            _ENTRIES[key] = thread.submit(_new_entry, *arguments).result()
+            entry = thread.submit(_new_entry, decoder, leaves, dim, device).result()
+            if not entry.is_current():
+                raise NoKernel("its materialize does not make the same calls each time")
+            _ENTRIES[key] = entry
         except Exception as error:
             # The user's code, inductor and the C++ compiler may each fail in any way.
             _ENTRIES[key] = _Entry(None)
@@ -105,9 +113,13 @@ def _prepare(
 
 @torch.no_grad()
 def _new_entry(
-    decoder: Decoder, leaves: Sequence[Tensor], dim: int, device: torch.device, old: _Entry | None
+    decoder: Decoder, leaves: Sequence[Tensor], dim: int, device: torch.device
 ) -> _Entry:
+    # A table that `materialize` makes once and keeps must be made of real tensors.
+    with _compat.UndoingDraws(device):
+        decoder(*leaves)
     graph, constants = trace(decoder, leaves)
+    runs = record(decoder, leaves)
     inputs = [t.detach() for t in (*leaves, *constants)]
     key = building.key_of(graph, inputs, dim)
     if key not in _KERNELS:
@@ -116,12 +128,4 @@ def _new_entry(
             raise NoKernel(f"it has had {MOST_KERNELS} different shapes or static fields")
         found = building.from_disk(key, dim, device)
         _KERNELS[key] = found or building.build(decoder.cls.__name__, key, graph, inputs, dim)
-    variables = Variables.of(decoder.classes(), constants)
-    if old and old.key == key and _have_same_values(old.constants, constants):
-        # What has changed is no concern of `materialize`, and may well be a loop's counter.
-        variables = variables.without_changed(old.variables)
-    return _Entry(_KERNELS[key], key, constants, _layouts(constants), variables)
-
-
-def _have_same_values(old: Sequence[Tensor], new: Sequence[Tensor]) -> bool:
-    return _layouts(old) == _layouts(new) and all(map(torch.equal, as_bytes(old), as_bytes(new)))
+    return _Entry(_KERNELS[key], constants, _layouts(constants), runs)

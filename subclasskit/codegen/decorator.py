@@ -13,7 +13,7 @@ from .. import _compat
 from .._compat import inductor
 from .._core.protocols import Decoder, WrapperTensor
 from ..errors import DefinitionError, DispatchError
-from . import cache
+from . import cache, replay
 
 Tensor = torch.Tensor
 C = TypeVar("C", bound=type)
@@ -21,17 +21,20 @@ _DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 
 
 @overload
-def autokernel(cls: C, /, *, min_numel: int = ...) -> C: ...
+def autokernel(cls: C, /, *, min_numel: int = ..., pure: bool = ...) -> C: ...
 @overload
-def autokernel(*, min_numel: int = ...) -> Callable[[C], C]: ...
-def autokernel(cls: Any = None, /, *, min_numel: int = 0) -> Any:
+def autokernel(*, min_numel: int = ..., pure: bool = ...) -> Callable[[C], C]: ...
+def autokernel(cls: Any = None, /, *, min_numel: int = 0, pure: bool = False) -> Any:
     """Gives an encoded class kernels for products with its matrices, made from `materialize`.
 
     A kernel is built when a shape is first used, which takes seconds, and is then kept on disk. A
     matrix with fewer than `min_numel` elements is spared the build, and decoded by `materialize`.
+
+    Before each product the Python of `materialize` is run, to see that it still makes the same
+    calls. `pure=True` saves that time, for a class that reads only its fields and constants.
     """
     if cls is None:
-        return functools.partial(autokernel, min_numel=min_numel)
+        return functools.partial(autokernel, min_numel=min_numel, pure=pure)
     if not (isinstance(cls, type) and issubclass(cls, WrapperTensor)):
         raise DefinitionError(
             f"sk.autokernel was applied to {cls!r}, which is not a wrapper class.\n"
@@ -42,7 +45,16 @@ def autokernel(cls: Any = None, /, *, min_numel: int = 0) -> Any:
             f"sk.autokernel({cls.__name__}) got min_numel={min_numel!r}.\n"
             "Pass a number of elements, which may be 0."
         )
+    if type(pure) is not bool:
+        raise DefinitionError(
+            f"sk.autokernel({cls.__name__}) got pure={pure!r}.\nPass True or False."
+        )
     cls._sk_use_products(_Products(), min_numel)
+    if pure:
+        replay.PURE.add(cls)
+    elif cls in replay.PURE:
+        replay.PURE.remove(cls)
+        cache.forget_entries()
     return cls
 
 

@@ -9,7 +9,7 @@ import subclasskit as sk
 from .groups import groups_of, pack, unpack
 
 
-@sk.autokernel(min_numel=2**16)
+@sk.autokernel(min_numel=2**16, pure=True)
 @sk.tensor(name="subclasskit.formats.Int4", rowwise=True)
 class Int4(sk.Wrapper):
     """Stands for `(code - zero_point) * scale`. The 16 codes span a group's values and zero."""

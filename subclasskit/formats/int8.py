@@ -9,7 +9,7 @@ import subclasskit as sk
 from .groups import rows_of
 
 
-@sk.autokernel(min_numel=2**16)
+@sk.autokernel(min_numel=2**16, pure=True)
 @sk.tensor(name="subclasskit.formats.Int8", rowwise=True)
 class Int8(sk.Wrapper):
     """Stands for `codes * scale`. Each row's largest magnitude has the code 127."""

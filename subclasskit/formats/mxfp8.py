@@ -26,7 +26,7 @@ def power_of_two(exponent: torch.Tensor) -> torch.Tensor:
     return (exponent.int() << 23).view(torch.float32)
 
 
-@sk.autokernel(min_numel=2**16)
+@sk.autokernel(min_numel=2**16, pure=True)
 @sk.tensor(name="subclasskit.formats.MXFP8", rowwise=True)
 class MXFP8(sk.Wrapper):
     """Stands for `codes * 2 ** (exponent - 127)`, in `value_dtype`."""

@@ -19,7 +19,7 @@ LEVELS = (
 MIDPOINTS = tuple((a + b) / 2 for a, b in pairwise(LEVELS))
 
 
-@sk.autokernel(min_numel=2**16)
+@sk.autokernel(min_numel=2**16, pure=True)
 @sk.tensor(name="subclasskit.formats.NF4", rowwise=True)
 class NF4(sk.Wrapper):
     """Stands for `LEVELS[code] * scale`, where the scale is a group's largest magnitude."""

@@ -1,5 +1,6 @@
 """Generated kernels in use. A build takes seconds, so the tests share a few classes and shapes."""
 
+import functools
 import itertools
 import os
 import subprocess
@@ -262,7 +263,7 @@ def test_exposed_scales_are_trained():
     close(*[torch.autograd.grad(y.square().sum(), scale)[0] for y in (model(x), wanted)])
 
 
-GAIN, STEP = 1.0, 0
+GAIN, STEP, SETTINGS = 1.0, 0, {"levels": [1.0, 2.0]}
 
 
 @sk.autokernel
@@ -273,18 +274,14 @@ class Configured:
     table = torch.ones(32)
 
     def materialize(self):
-        return (self.codes.float() + self.offset) * self.table * GAIN
+        levels = torch.tensor(SETTINGS["levels"]).repeat(16)
+        values = (self.codes.float() + self.offset) * self.table * levels
+        return values * (GAIN if STEP < 100 else 3.0)
 
 
-def test_whatever_else_materialize_reads_is_watched(monkeypatch):
-    w, x = Configured(random_bytes(8, 32)), torch.randn(1, 32)
-    for change in (
-        lambda: None,
-        lambda: Configured.table.mul_(2),
-        lambda: monkeypatch.setattr(Configured, "table", torch.rand(32)),
-        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
-        lambda: setattr(w, "offset", 5.0),
-    ):
+def check_follows(w, changes):
+    x = torch.randn(1, w.shape[1])
+    for change in (lambda: None, *changes):
         change()
         for _ in range(2):
             with sk.strict():
@@ -292,13 +289,58 @@ def test_whatever_else_materialize_reads_is_watched(monkeypatch):
             close(got, F.linear(x, w.materialize()))
 
 
-def test_a_variable_that_keeps_changing_is_traced_for_once(monkeypatch, no_builds):
+def test_whatever_else_materialize_reads_is_followed(monkeypatch):
+    w, levels = Configured(random_bytes(8, 32)), [1.0, 2.0]
+    monkeypatch.setitem(SETTINGS, "levels", levels)
+    changes = [
+        lambda: Configured.table.mul_(2),
+        lambda: monkeypatch.setattr(Configured, "table", torch.rand(32)),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 1.0),
+        levels.reverse,
+        lambda: monkeypatch.setitem(SETTINGS, "levels", [4.0, 5.0]),
+        # The first steps change nothing, and the last does.
+        *(lambda n=n: monkeypatch.setitem(globals(), "STEP", n) for n in (1, 2, 100)),
+        lambda: setattr(w, "offset", 5.0),
+    ]
+    check_follows(w, changes)
+
+
+@pytest.mark.parametrize("read", [lambda t: t, sk.materialize], ids=["operator", "materialize"])
+def test_so_is_what_a_wrapper_in_a_field_reads(read, monkeypatch):
+    w = new_class(lambda self: read(self.codes) + 1)(Configured(random_bytes(8, 32)))
+    check_follows(w, [lambda: monkeypatch.setitem(SETTINGS, "levels", [4.0, 5.0])])
+
+
+def test_a_table_that_is_made_once_or_read_as_numbers():
+    source = torch.ones(32)
+    table = functools.cache(lambda device: torch.arange(32.0, device=device))
+
+    def materialize(self):
+        return self.codes * table(self.codes.device) * self.codes.new_tensor(source.tolist())
+
+    check_follows(new_class(materialize)(torch.rand(8, 32)), [lambda: source.add_(1)])
+
+
+def test_a_variable_that_changes_no_call_prepares_nothing(monkeypatch, no_builds):
     w, x = Configured(random_bytes(8, 32)), torch.randn(1, 32)
-    for step in range(6):
+    for step in range(4):
         monkeypatch.setitem(globals(), "STEP", step)
         close(F.linear(x, w), F.linear(x, w.materialize()))
-        if step == 2:
-            no_builds()
+        no_builds()
+
+
+def test_a_pure_materialize_is_not_run_again_but_that_of_a_subclass_is():
+    runs = []
+    cls = sk.autokernel(new_class(lambda self: runs.append(1) or self.codes * 0.5), pure=True)
+    subclass = sk.tensor(type(f"Sub{cls.__name__}", (cls,), {}))
+    for each, count in ((cls, 0), (subclass, 1)):
+        w, x = each(random_bytes(8, 32)), torch.randn(1, 32)
+        with sk.strict():
+            F.linear(x, w)
+            runs.clear()
+            F.linear(x, w)
+        assert len(runs) == count
 
 
 def new_class(materialize):
@@ -320,6 +362,11 @@ def check_falls_back(w, reason):
 def test_a_materialize_that_reads_values():
     cls = new_class(lambda self: self.codes * (2.0 if self.codes.any() else 3.0))
     check_falls_back(cls(random_bytes(4, 8)), "no kernel could be built")
+
+
+def test_a_materialize_that_never_repeats_itself():
+    cls = new_class(lambda self: self.codes * torch.Tensor([0.5]).to(self.codes.device))
+    check_falls_back(cls(random_bytes(8, 32)), "the same calls")
 
 
 def test_a_kernel_that_differs_is_refused(monkeypatch):
@@ -347,14 +394,19 @@ def test_a_kernel_that_is_slower_is_used_only_under_strict(monkeypatch):
 
 
 SCRIPT = """
-import torch, torch.nn.functional as F, subclasskit as sk
+import threading, torch, torch.nn.functional as F, subclasskit as sk
 from subclasskit.formats import Int4
-for shape in (256, 320), (258, 320):
+def multiply(shape):
     w, x = Int4.encode(torch.randn(shape)), torch.randn(320)
     with sk.fallbacks() as seen:
         out = F.linear(x, w)
     torch.testing.assert_close(out, F.linear(x, sk.materialize(w)), rtol=1e-4, atol=1e-4)
     print(seen.total())
+# torch 2.11 crashes if the first thread to use fake tensors has ended.
+for shape in (256, 320), (258, 320):
+    thread = threading.Thread(target=multiply, args=[shape])
+    thread.start()
+    thread.join()
 """
 
 
@@ -389,3 +441,5 @@ def test_what_it_cannot_decorate():
         sk.autokernel(type("Plain", (), {}))
     with pytest.raises(sk.DefinitionError, match="min_numel=-1"):
         sk.autokernel(Configured, min_numel=-1)
+    with pytest.raises(sk.DefinitionError, match="pure='yes'"):
+        sk.autokernel(Configured, pure="yes")

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import functools
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ import torch
 from ... import _compat
 from ..containers import tensor_paths
 from ..spec import WrapperSpec
-from ..wrapper_base import WrapperBase, can_wrap, is_encoded, make_wrapper, meta_of
-from .meta_inference import decode, shapeless
+from ..wrapper_base import WrapperBase, can_wrap, field_values, is_encoded, make_wrapper, meta_of
+from .meta_inference import decode, raw_materialize, shapeless
 
 Tensor = torch.Tensor
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -38,9 +39,8 @@ class WrapperDecoder(NamedTuple):
     def cls(self) -> type:
         return self.spec.cls
 
-    def classes(self) -> list[type]:
-        inner = [held[0] for _, held in self.tensors if isinstance(held, tuple)]
-        return [self.cls, *(cls for decoder in inner for cls in decoder.classes())]
+    def materializers(self, *leaves: Tensor) -> list[tuple[type, Callable[[], Tensor]]]:
+        return list(_materializers(self.spec, self.fields(iter(leaves))))
 
     def __call__(self, *leaves: Tensor) -> Tensor:
         dense = decode(shapeless(self.spec, self.fields(iter(leaves))))
@@ -55,6 +55,14 @@ class WrapperDecoder(NamedTuple):
             else:
                 values[path] = held and next(leaves)
         return values
+
+
+def _materializers(
+    spec: WrapperSpec, values: dict[str, Any]
+) -> Iterator[tuple[type, Callable[[], Tensor]]]:
+    yield spec.cls, functools.partial(raw_materialize, shapeless(spec, values))
+    for inner in filter(is_encoded, values.values()):
+        yield from _materializers(inner._sk_spec, field_values(inner))
 
 
 def frozen(value: Any) -> tuple[type, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedModel
 from transformers.integrations.accelerate import expand_device_map
 from transformers.quantizers import HfQuantizer, register_quantizer
 
@@ -18,6 +18,7 @@ from .._core.fields import equal
 from .._core.module_tree import named_modules, named_slots
 from ..errors import ArgumentError
 from ..models.fields import Fields
+from ..models.integrations import saving_attached
 from ..models.select import ModuleT, require_module, select
 from ..models.unwrap import unwrap
 from ..serialization.json_codec import DTYPE_NAMES, DTYPES
@@ -71,9 +72,9 @@ class EncodeQuantizer(HfQuantizer):
             self.loading = Restoring(model, shards, source, casts)
         elif exposed := [key for key in Shards(paths) if _EXPOSED_FIELD.search(key)]:
             raise ArgumentError(
-                f"{source} has bare exposed fields, such as {exposed[0]}, since sk.expose was "
-                "given only a part of the model.\nLoad them with load_state_dict into a model "
-                "exposed alike, and call subclasskit.hf.attach(model) before save_pretrained."
+                f"{source} has exposed fields, such as {exposed[0]}, and no record of their "
+                "class.\nLoad them with load_state_dict into a model that is exposed alike, and "
+                "call its save_pretrained."
             )
         elif config.cls is not None:
             self.loading = Encoding(model, config, paths)
@@ -168,14 +169,6 @@ def attach(model: ModuleT) -> ModuleT:
     require_module(model, "subclasskit.hf.attach")
     for each in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
         _attach(each)
-    if getattr(model, "base_model", model) is model and _is_exposed(model):
-        # This may be a part of a model, which would save bare fields that reload as missing
-        # weights. The config is all that the two share, and this has loading refuse the folder.
-        for module in model.modules():
-            config = vars(module).get("config")
-            if isinstance(config, PreTrainedConfig) and not hasattr(config, "quantization_config"):
-                config.quantization_config = description([])
-                add_guard(config)
     return model
 
 
@@ -216,7 +209,11 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
             f"save_pretrained: `state_dict` is not the model's own, and {fields[0]} in it is "
             "encoded or exposed.\nLoad it into the model first, or pass plain weights."
         )
-    return type(model).save_pretrained(model, *args, **kwargs)
+    token = saving_attached.set(True)
+    try:
+        return type(model).save_pretrained(model, *args, **kwargs)
+    finally:
+        saving_attached.reset(token)
 
 
 def _is_encoded(value: Any) -> bool:

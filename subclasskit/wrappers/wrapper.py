@@ -151,8 +151,10 @@ class Wrapper(WrapperBase):
         if isinstance(core, WrapperBase):
             raise DispatchError(
                 f"{core._sk_spec.name} has fields in place of one storage, so safetensors cannot "
-                "write it as one tensor.\nUse sk.save, or pass safe_serialization=False to "
-                "accelerate."
+                "write it as one tensor.\nUse sk.save. Before save_pretrained, call "
+                "subclasskit.hf.attach(model). For Trainer on a module of your own, call "
+                "sk.expose(model) with all fields, and freeze those that should not train. Pass "
+                "safe_serialization=False to accelerate."
             )
         return Tensor.storage(self)
 

@@ -21,6 +21,7 @@ from subclasskit.formats import Int8
 from .models import (
     ARCHITECTURES,
     IDS,
+    TEXT,
     Role,
     Tagged,
     assert_same,
@@ -63,7 +64,6 @@ def refused(name, words, **options):
         raise AssertionError(f"{name} was opened")
 
 refused("llama", "import subclasskit.hf")
-refused("part", "import subclasskit.hf")
 refused("llama", "import subclasskit.hf", ignore_mismatched_sizes=True)
 refused("llama", "ignore_mismatched_sizes", config=tf.AutoConfig.from_pretrained(f"{folder}/plain"))
 for name in ("sk_save", "sk_save_exposed"):
@@ -91,8 +91,6 @@ def test_another_process_gets_the_same_logits_or_an_error(tmp_path):
     for name, model in models.items():
         model.save_pretrained(tmp_path / name, max_shard_size="20KB")
     torch.save({name: logits(model) for name, model in models.items()}, tmp_path / "logits.pt")
-    sk.expose(sk.wrap((part := built()).model.layers, Int8.encode, "*proj.weight"))
-    part.save_pretrained(tmp_path / "part")
     for name, model in {"sk_save": int8(), "sk_save_exposed": sk.expose(int8())}.items():
         built().config.save_pretrained(tmp_path / name)
         sk.save(model, tmp_path / name / "model.safetensors")
@@ -236,12 +234,39 @@ def test_copies_pickles_and_sk_load_can_be_saved(tmp_path):
         assert_same(reloaded(other, tmp_path / "changed"), other)
 
 
-def test_a_model_that_is_exposed_in_part_never_reloads_at_random(tmp_path):
+@pytest.mark.parametrize("exposed", [False, True])
+@pytest.mark.parametrize("part", ["model", "model.layers", Q.removesuffix(".weight")])
+def test_a_model_that_is_changed_in_part_saves_no_weights_until_attached(part, exposed, tmp_path):
     model = built()
-    sk.expose(sk.wrap(model.model.layers, Int8.encode, "*proj.weight"))
-    with pytest.raises(sk.ArgumentError, match=r"hf\.attach"):
-        reloaded(model, tmp_path)
+    part = sk.wrap(model.get_submodule(part), Int8.encode, nn.Linear)
+    if exposed:
+        sk.expose(part)
+    assert "subclasskit" not in model.config.to_json_string()
+    with pytest.raises(sk.SubclassError, match=r"(?s)Int8.*hf\.attach"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
     assert_same(reloaded(hf.attach(model), tmp_path), model)
+
+
+def test_an_exposed_model_inside_another_is_not_saved_until_attached(tmp_path):
+    encoder = tf.BertModel(tf.BertConfig(**TEXT))
+    decoder = tf.BertLMHeadModel(tf.BertConfig(**TEXT, is_decoder=True, add_cross_attention=True))
+    sk.expose(sk.wrap(decoder, Int8.encode, "*query.weight"))
+    model = tf.EncoderDecoderModel(encoder=encoder, decoder=decoder)
+    with pytest.raises(sk.ArgumentError, match=r"hf\.attach"):
+        model.save_pretrained(tmp_path)
+    hf.attach(model).save_pretrained(tmp_path)
+    torch.testing.assert_close(
+        values(type(model).from_pretrained(tmp_path).decoder), values(decoder), rtol=0, atol=0
+    )
+
+
+def test_bare_exposed_fields_are_not_encoded_as_missing_weights(tmp_path):
+    model = sk.expose(int8(tie_word_embeddings=False))
+    model.config.save_pretrained(tmp_path)
+    save_file(model.state_dict(), tmp_path / "model.safetensors")
+    with pytest.raises(sk.ArgumentError, match="has exposed fields"):
+        type(model).from_pretrained(tmp_path, quantization_config=hf.EncodeConfig(Int8))
 
 
 def test_what_cannot_be_rebuilt_is_refused_before_any_file_is_written(tmp_path):

@@ -112,6 +112,30 @@ def test_the_best_checkpoint_is_loaded_at_the_end(dense, tmp_path):
     assert_same(model, tf.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-2"))
 
 
+class Own(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = sk.wrap(built(tie_word_embeddings=False), Int8.encode, "*proj.weight")
+
+    def forward(self, input_ids, labels):
+        return self.inner(input_ids, labels=labels)
+
+
+def test_the_error_for_a_module_of_ones_own_names_a_way_that_works(tmp_path):
+    with pytest.raises(sk.SubclassError, match=r"(?s)Int8.*Trainer.*sk\.expose"):
+        train(Own(), tmp_path / "refused", save_steps=1)
+    whole = train(sk.expose(Own()), tmp_path)
+    resumed = train(sk.expose(Own()), tmp_path / "resumed", str(tmp_path / "checkpoint-2"))
+    assert not torch.allclose(logits(whole.inner), logits(Own().inner), atol=0.01)
+    assert_same(resumed.inner, whole.inner)
+
+
+def test_peft_takes_an_exposed_model(dense):
+    model = sk.expose(encoded(dense, Int8, ["lm_head.weight", "*k_proj.weight"]))
+    want = logits(model)
+    assert torch.equal(logits(peft.get_peft_model(model, lora_config())), want)
+
+
 def scrambled(model):
     def scramble(tensor):
         if not sk.layers(tensor):
@@ -126,7 +150,9 @@ def scrambled(model):
 
 
 @pytest.mark.parametrize("make", ARCHITECTURES)
-def test_shards_load_one_at_a_time(make, tmp_path):
+def test_shards_load_one_at_a_time(make, tmp_path, monkeypatch):
+    # transformers collects garbage after each shard, which would take most of the test's time.
+    monkeypatch.setattr("gc.collect", lambda: 0)
     model = with_everything(built(make))
     model.save_pretrained(tmp_path, max_shard_size="6KB")
     other = scrambled(with_everything(built(make)))

@@ -18,13 +18,17 @@ from ...errors import DispatchError
 from ..companions import require_no_companions
 from ..containers import all_paths
 from ..encoded.mutation import converted
-from ..encoded.views import is_transposed
+from ..encoded.views import is_transposed, value_alone
 from ..state_dict import filled, is_incomplete
 from ..tensor import tensor
 from ..wrapper import Wrapper, extend_wrapper
 from ..wrapper_base import WrapperBase, is_lazy_view, is_wrapper, unwrap_transparent, with_fields
 
 Tensor = torch.Tensor
+# On a parameter that accelerate's dense values were encoded into: its version at that time.
+_FROM_DENSE = "_sk_from_dense"
+# On a meta parameter whose fields accelerate took away. Dense values for it were decoded from them.
+_OFFLOADED = "_sk_offloaded_fields"
 
 
 @tensor
@@ -48,12 +52,41 @@ class Unconverted(Wrapper):
     def _sk_in_place_of(self, old: Tensor | None) -> Tensor:
         if not is_wrapper(old) or isinstance(old, Unconverted):
             return self
-        new: Tensor
         if is_incomplete(self.value):
-            new = filled(self.value, old, "An offloaded parameter")
-        else:
-            new = _converted(old, self.value)
-        return nn.Parameter(new, self.requires_grad)
+            whole = filled(self.value, old, "An offloaded parameter")
+            return nn.Parameter(whole, self.requires_grad)
+        new = nn.Parameter(_converted(old, self.value), self.requires_grad)
+        if _OFFLOADED in vars(old) and not _has_values_of(new, self.value):
+            raise DispatchError(
+                f"accelerate has kept only the dense values of an offloaded {self.wanted}, and "
+                "encoding them again would change them.\nBuild the model again and call "
+                "sk.expose(model), so that accelerate offloads the fields. To load a dense "
+                "checkpoint, build it under init_empty_weights."
+            )
+        vars(new)[_FROM_DENSE] = _compat.version_of(new)
+        return new
+
+
+def _in_place_of(new: WrapperBase, old: Tensor | None) -> Tensor:
+    """Notes an offload. Whether it is to the CPU or the disk shows only when the values return."""
+    if is_wrapper(old) and new.is_meta:
+        own_fields = not old.is_meta and vars(old).get(_FROM_DENSE) != _compat.version_of(old)
+        if own_fields or _OFFLOADED in vars(old):
+            vars(new)[_OFFLOADED] = True
+    return new
+
+
+@torch.no_grad()
+def _has_values_of(w: Tensor, dense: Tensor) -> bool:
+    """Allows for the rounding of the dtype, which can move a scale that is found again."""
+    if dense.is_meta or not is_wrapper(unwrap_transparent(w)):
+        return True
+    got, want = value_alone(w), value_alone(dense)
+    if not (want.is_floating_point() or want.is_complex()):
+        return torch.equal(got, want)
+    wide = torch.promote_types(want.dtype, torch.float32)
+    error, size = (torch.linalg.vector_norm(t, dtype=wide) for t in (got - want, want))
+    return not error > 2 * torch.finfo(want.dtype).eps * size
 
 
 def _converted(old: WrapperBase, value: Tensor) -> Tensor:
@@ -94,8 +127,11 @@ def _remade(cls: Any, value: Tensor, /, requires_grad: bool, **state: Any) -> Te
         )
         return new
     if not is_wrapper(value) and _needs_only_a_value(cls):
-        return nn.Parameter(cls(value) if spec.transparent else cls.encode(value), requires_grad)
+        made = cls(value) if spec.transparent else cls.encode(value)
+        # Only a preserved module knows whether the values may be rounded, as a checkpoint's may.
+        if _has_values_of(made, value):
+            return nn.Parameter(made, requires_grad)
     return nn.Parameter(Unconverted(value, spec.name), requires_grad)
 
 
-extend_wrapper(_sk_remade=classmethod(_remade))
+extend_wrapper(_sk_remade=classmethod(_remade), _sk_in_place_of=_in_place_of)

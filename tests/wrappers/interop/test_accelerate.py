@@ -124,7 +124,41 @@ def test_disk_offload_encodes_the_values_again(make, annotated, tmp_path):
     assert model[1].weight.is_meta
 
 
-@pytest.mark.parametrize("make", [KINDS["Int4"], lambda t: LowRank(t[:, :4], t[:4].clone())])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["Int8", "Int4", "NF4", "MXFP8", "nested field"])
+def test_disk_offload_allows_for_the_rounding_of_a_narrow_dtype(kind, dtype, tmp_path):
+    model, x = sk.preserve(wrapped(KINDS[kind], model=dense_model().to(dtype))), X.to(dtype)
+    want = model(x)
+    accelerate.disk_offload(model, tmp_path, torch.device("cpu"))
+    assert_close(model(x), want, atol=2 * torch.finfo(dtype).eps, rtol=0)
+
+
+def calibrated(dense):
+    """A coarser scale than `encode` would choose."""
+    return formats.Int8((dense * 20).round().to(torch.int8), torch.full((32, 1), 0.05))
+
+
+@pytest.mark.parametrize("before", ["bare", "preserved", "annotated", "offloaded", "loaded"])
+def test_disk_offload_never_changes_calibrated_fields(before, tmp_path):
+    model = wrapped(calibrated, before == "annotated")
+    want, state = model(X), copy.deepcopy(model.state_dict())
+    if before != "bare":
+        sk.preserve(model)
+    if before == "offloaded":
+        assert torch.equal(accelerate.cpu_offload(model, torch.device("cpu"))(X), want)
+        remove_hook_from_module(model, recurse=True)
+    if before == "loaded":
+        for name, value in dense_model().state_dict().items():
+            set_module_tensor_to_device(model, name, "cpu", value)
+        model.load_state_dict(state)
+    accelerate.disk_offload(model, tmp_path / "dense", torch.device("cpu"))
+    with pytest.raises(sk.SubclassError, match="preserve" if before == "bare" else "sk.expose"):
+        model(X)
+
+
+@pytest.mark.parametrize(
+    "make", [KINDS["Int4"], calibrated, lambda t: LowRank(t[:, :4], t[:4].clone())]
+)
 def test_an_exposed_model_offloads_its_fields(make, tmp_path):
     model = sk.expose(wrapped(make))
     accelerate.disk_offload(model, tmp_path, DEVICE, offload_buffers=True)

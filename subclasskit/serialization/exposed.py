@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -11,20 +13,22 @@ from torch import nn
 
 from .._core.fields import equal
 from .._core.module_tree import Entry, named_modules, named_slots, unique_tensors
-from .._core.pytree import children, tensors_in
+from .._core.pytree import children, inner_tensors, tensors_in
 from .._core.transaction import Transaction
+from .._core.warn import warn_once
 from ..errors import ArgumentError
 from ..models import replaced
 from ..models.expose import expose_entries
 from ..models.fields import Fields
+from ..parameters.annotations import unannotated_class
 from ..parameters.following import is_dtensor
 from ..wrappers import is_wrapper, wrapper_state
 from ..wrappers.encoded.field_options import follows_casts
 from . import files
 from .devices import fetcher, offloaded_keys
 from .json_codec import DTYPE_NAMES, DTYPES
-from .key_matching import check_shape
-from .safetensors_file import TensorFile
+from .key_matching import check_shape, format_names
+from .safetensors_file import CPU, TensorFile
 from .tensor_codec import Reader, Replacing, Writer
 
 
@@ -98,6 +102,8 @@ def record_exposed(
             wrapper = module()
         if omitted:
             record = _Outliner(store, own).payload(wrapper, prefix) | {"partial": True}
+            leaves = _leaves(module, {each.removeprefix(f"{prefix}.") for each in omitted})
+            record["omitted"] = [[path, _checksum(leaf)] for path, leaf in leaves.items()]
         else:
             record = Writer(store).payload(wrapper, prefix)
             on_cpu += offloaded_keys(wrapper, prefix)
@@ -155,7 +161,59 @@ def restore_exposed(
         for entry, own in expose_entries(alike, fields, undo):
             if id(entry) in wrapped:
                 replaced.watch([replaced.mark(entry, own.parameters(), "sk.load")])
+    _check_bases(model, records)
     return created
+
+
+def _leaves(module: Fields, only: Collection[str] | None = None) -> dict[str, torch.Tensor]:
+    """The plain tensors of these fields by their paths, which are the same whatever is exposed."""
+
+    def under(path: str, tensor: Any) -> Iterator[tuple[str, torch.Tensor]]:
+        if not is_wrapper(tensor):
+            yield path, tensor
+            return
+        left_out = [field.name for field in tensor._sk_spec.non_persistent]
+        for key, inner in inner_tensors(tensor).items():
+            if key.partition(".")[0] not in left_out:
+                yield from under(f"{path}.{key}", inner)
+
+    slots = named_slots(named_modules(module))
+    chosen = (path for path in slots if only is None or path in only)
+    return dict(item for path in chosen for item in under(path, slots[path].get()))
+
+
+def _checksum(tensor: torch.Tensor) -> int | None:
+    """None if this process does not hold all the values in a plain, strided tensor."""
+    plain = unannotated_class(tensor) is torch.Tensor and tensor.layout is torch.strided
+    if not plain or tensor.is_meta:
+        return None
+    if not tensor.nbytes:
+        return 0
+    data = tensor.detach().to(CPU).resolve_conj().resolve_neg().contiguous()
+    return zlib.crc32((ctypes.c_char * data.nbytes).from_address(data.data_ptr()))
+
+
+def _check_bases(model: nn.Module, records: dict[str, Any]) -> None:
+    """Only warns, since factors are often put over another encoding of their base on purpose."""
+    exposed, differing = _parametrizations(model), []
+    for name, record in records.items():
+        if name not in exposed or "omitted" not in record:
+            continue
+        leaves = _leaves(exposed[name])
+        if not any(map(is_dtensor, leaves.values())) and any(
+            path not in leaves or _checksum(leaves[path]) not in (saved, None)
+            for path, saved in record["omitted"]
+            if saved is not None
+        ):
+            differing.append(name)
+    if differing:
+        warn_once(
+            ("another base", *differing),
+            f"The file has only some fields of {format_names(differing)}, and the model's other "
+            "fields are not those that they were saved with. Unless you mean to change the base, "
+            "load and encode the same weights first.",
+            stacklevel=6,
+        )
 
 
 def _on_meta(held: Any) -> Any:

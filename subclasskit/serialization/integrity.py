@@ -65,7 +65,8 @@ def check_structure(header: dict[str, Any], stored: Mapping[str, torch.Tensor]) 
             raise ValueError(f"the entry of {name} is {entry!r:.100}")
     for name, entry in expect(header["exposed"], dict, '"exposed"').items():
         flags = dict.fromkeys(expect(entry, dict, name).keys() & {"frozen", "partial"}, bool)
-        _check_object(entry, _EXPOSED_TYPES | flags, name)
+        sums = dict.fromkeys(entry.keys() & {"omitted"}, list)
+        _check_object(entry, _EXPOSED_TYPES | flags | sums, name)
         _check_list(entry["parameters"] + entry["tied"], str, f"the names of {name}")
 
     views = expect(header["views"], dict, '"views"')

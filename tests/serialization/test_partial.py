@@ -1,6 +1,7 @@
 """Parts of a model, and the way from a training format to a deployed one."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -89,7 +90,8 @@ def test_trained_factors_load_over_a_fresh_base(path, where, prepare):
         sk.load(fresh, path)
     with edited(path):
         pass
-    sk.load(fresh, path, strict=False)
+    with warnings.catch_warnings(action="error"):
+        sk.load(fresh, path, strict=False)
     assert state(fresh) == state(model) and torch.equal(fresh(IDS), model(IDS))
     assert state(sk.unexpose(fresh)) == state(sk.unexpose(model))
 
@@ -97,9 +99,28 @@ def test_trained_factors_load_over_a_fresh_base(path, where, prepare):
 def test_the_base_may_have_another_encoding(path):
     base = Net()
     sk.save(model := trained(exposed(adapted(base))), path, where=["*.up", "*.down"])
-    fresh = sk.load(adapted(base, Flipped.encode), path, strict=False)
+    with pytest.warns(sk.SubclassWarning, match="same weights"):
+        fresh = sk.load(adapted(base, Flipped.encode), path, strict=False)
     assert torch.equal(fresh.head.weight.up, model.head.weight.up)
     assert sk.layers(fresh.head.weight) == [Adapter, Flipped]
+
+
+@pytest.mark.parametrize("prepare", [exposed, sk.expose, lambda model: model])
+@pytest.mark.parametrize("encode", [Int8.encode, lambda t: t.t().contiguous().t()])
+def test_factors_warn_of_the_weights_whose_base_has_other_values(path, encode, prepare):
+    base = Net()
+    sk.save(exposed(adapted(base, encode)), path, where=["*.up", "*.down"])
+    base.hidden.weight.data[-1, -1] += 1
+    with pytest.warns(sk.SubclassWarning, match=r"fields of hidden\.weight, and") as caught:
+        sk.load(prepare(adapted(base, encode)), path, strict=False)
+    assert caught[0].filename == __file__
+
+
+def test_a_base_on_the_meta_device_is_not_compared(path):
+    sk.save(exposed(adapted(Net())), path, where=["*.up", "*.down"])
+    with warnings.catch_warnings(action="error"):
+        fresh = sk.load(adapted(Net()).to("meta"), path, strict=False)
+    assert not fresh.hidden.parametrizations.weight[0].up.is_meta
 
 
 @pytest.mark.parametrize(

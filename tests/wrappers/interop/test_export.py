@@ -249,8 +249,10 @@ def test_a_llama_in_every_format_runs_without_the_package(tmp_path):
     torch.save(tokens := torch.randint(512, (1, 7)), tmp_path / "tokens.pt")
     subprocess.run([sys.executable, "-c", ELSEWHERE], cwd=tmp_path, check=True)
 
+    # Plain weights are the reference, and need no kernel built for each shape and format.
+    want = sk.unwrap(model)(tokens)
     for name, result in torch.load(tmp_path / "results.pt").items():
-        assert_close({name: result}, {name: model(tokens)}, atol=1e-4, rtol=1e-4)
+        assert_close({name: result}, {name: want}, atol=1e-4, rtol=1e-4)
     initializers = onnx.load(tmp_path / "model.onnx").graph.initializer
     assert sum(len(t.raw_data) for t in initializers) < dense / 3
     assert 0 < tensor_bytes(tmp_path / "model.pt2") < dense / 3

@@ -395,4 +395,6 @@ def test_function_rules_run_after_a_graph_break():
     model = sk.wrap(copy.deepcopy(plain), STYLES["covered-rule"])
     torch.compiler.reset()
     out, _ = torch.compile(model, backend="aot_eager")(x)
+    # Dynamo now skips the frame through which it enters every layer of torch.nn.
+    torch.compiler.reset()
     assert_close(sk.materialize(out), plain(x)[0])

@@ -208,6 +208,7 @@ def test_a_dense_write_keeps_what_the_encoding_can_hold():
 def test_a_non_finite_input_stays_in_its_block_when_traced_too():
     x, (w, _) = randn(1, 12), pair(3, 2, 4)
     x[0, 0] = torch.inf
+    torch.compiler.reset()
     traced = torch.compile(F.linear, backend="aot_eager", fullgraph=True)
     for result in (F.linear(x, w), traced(x, w)):
         assert result.isfinite().tolist() == [[False] * 2 + [True] * 4]
@@ -405,6 +406,7 @@ def test_autocast():
 @pytest.mark.parametrize("off_block", [0.0, 0.5])
 def test_a_compiled_layer_trains_without_the_dense_matrix(off_block):
     layer, x = layer_over(pair(64, 4, 4, off_block=off_block)[0]), randn(2, 256, grad=True)
+    torch.compiler.reset()
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
     outcomes = []
     for model in (compiled, layer):

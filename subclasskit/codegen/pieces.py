@@ -22,7 +22,7 @@ from .nodes import RESHAPES, inputs_of, is_pointwise, is_tensor, lookup_of, meta
 Tensor = torch.Tensor
 _MOST_PIECES = 16
 # A dimension that is no longer than this does not fill a vector.
-_SHORT = 8
+_SHORT = 15
 
 
 class Digit(NamedTuple):

@@ -129,8 +129,10 @@ class _Widening(Interpreter):
             return None
         if name in _OPERATORS:
             return _applied(_OPERATORS[name], a, b, dtype)
-        if type(b.value) is not int or b.value < 1 or b.value & (b.value - 1):
+        if type(b.value) is not int or b.value < 1:
             return None
+        if b.value & (b.value - 1):
+            return _divided(a, b.value, floor)
         op, k = (
             (operator.rshift, b.value.bit_length() - 1) if floor else (operator.and_, b.value - 1)
         )
@@ -150,6 +152,8 @@ class _Widening(Interpreter):
             if index and 0 <= index.low < index.high < min(len(table), inductor.TABLE_SIZE):
                 return _look_up(table[: index.high + 1], index.value)
             return None
+        if name == CAST and dtype is torch.bool:
+            return twins[n.args[0]].value != 0
         if name in _COMPARISONS:
             # How torch compares with a number that the type cannot hold depends on the operator.
             a, b = n.args
@@ -193,6 +197,19 @@ def _applied(op: Callable[..., Any], a: _Twin, b: _Twin, dtype: torch.dtype) -> 
     else:
         ends = [op(*pair) for pair in itertools.product((a.low, a.high), (b.low, b.high))]
     return _wrapped(_Twin(op(a.value, b.value), min(ends), max(ends)), dtype)
+
+
+def _divided(a: _Twin, divisor: int, floor: bool) -> _Twin | None:
+    """The quotient or the remainder by a product and a shift, as no vector unit divides."""
+    shift = (a.high * divisor).bit_length()
+    # The factor is too large by under 1, so a quotient is too large by under 1 / divisor.
+    factor = (1 << shift) // divisor + 1
+    if a.low < 0 or max(a.high, 1) * factor >= 2**31 or shift > 30:
+        return None
+    quotient = a.value * factor >> shift
+    if floor:
+        return _Twin(quotient, a.low // divisor, a.high // divisor)
+    return _Twin(a.value - quotient * divisor, 0, min(a.high, divisor - 1))
 
 
 def _look_up(table: Tensor, index: Tensor) -> Tensor:

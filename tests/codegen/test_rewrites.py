@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 import subclasskit as sk
-from subclasskit.codegen import products, tracing, widening
+from subclasskit.codegen import nodes, pieces, products, tracing, widening
 from subclasskit.formats import MXFP8, NF4, Int4, Int8
 from subclasskit.wrappers.encoded.decoders import take_apart
 
@@ -61,6 +61,34 @@ def test_every_float8(dtype):
     assert_close(graph(*inputs), codes.float(), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.int16])
+@pytest.mark.parametrize("divisor", [3, 81, 127, 300])
+def test_every_quotient_and_remainder(dtype, divisor):
+    def materialize(t):
+        natural = t & torch.iinfo(dtype).max
+        return torch.stack([t // divisor, t % divisor, natural // divisor, natural % divisor])
+
+    codes = torch.arange(2**16).to(dtype)
+    graph, inputs, _ = rewritten(lambda t: materialize(t).float(), [codes])
+    assert torch.equal(graph(*inputs), materialize(codes).float())
+
+
+ODD_WIDTHS = {
+    5: lambda t: torch.stack([t // 3**k % 3 for k in range(5)], -1).flatten(1) - 1.0,
+    8: lambda t: (t[..., None] & 1 << torch.arange(8).byte()).bool().flatten(1).float(),
+    10: lambda t: (t.view(torch.int32)[..., None] >> torch.arange(0, 30, 3) & 7).flatten(1) - 4.0,
+}
+
+
+@pytest.mark.parametrize("count", ODD_WIDTHS)
+def test_trits_signs_and_three_bits_are_split_and_never_divided(count):
+    codes = random_bytes(16, 64)
+    check_rewrites(ODD_WIDTHS[count], [codes])
+    graph, _, _ = rewritten(ODD_WIDTHS[count], [codes])
+    assert len(pieces.choices(pieces.digits_of(nodes.result_of(graph))[1])) == count
+    assert not {"div", "floor_divide", "remainder"} & set(map(nodes.name_of, graph.graph.nodes))
+
+
 class Expression:
     """A function of tensors that prints as its source, so that a failure can be read."""
 
@@ -86,6 +114,7 @@ def wider(inner):
         formatted("({} >> ({} & 15))", inner, inner),
         formatted("({}{})", st.sampled_from("-~"), inner),
         formatted("{}.to({})", inner, st.sampled_from(INTEGERS)),
+        formatted("{}.bool().to({})", inner, st.sampled_from(INTEGERS)),
         formatted("{}.to(torch.uint8).view(torch.int8)", inner),
         formatted("torch.where({} > {}, {}, 5)", inner, st.sampled_from([-1, 7, 127]), inner),
     )

@@ -4,8 +4,10 @@ The ranks are gloo processes on the CPU. Each shards a model on the meta device 
 float32 checkpoint. Nothing is timed.
 """
 
+import ctypes
 import multiprocessing
 import os
+import platform
 import sys
 import tempfile
 import warnings
@@ -14,7 +16,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from timing import device, machine, parse_arguments, verdict
+from timing import device, machine, parse_arguments, resident, verdict
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -26,6 +28,7 @@ FORMATS = {"float32": None, "Int8": Int8.encode, "Int4": Int4.encode}
 BLOCKS, WIDTH, ROWS = 12, 1024, 16
 PARAMETERS = 2 * BLOCKS * WIDTH**2
 MIB, GIB = 2**20, 2**30
+M_MMAP_THRESHOLD = -3
 # A dense decoder of 70 billion parameters: its blocks, and its largest matrix within a block.
 LARGE, LARGE_BLOCKS, LARGE_MATRIX = 70e9, 80, 8192 * 28672
 
@@ -49,6 +52,18 @@ def allocations(work, mapped):
         alive += 0 if abs(event.nbytes()) == mapped.stat().st_size else event.nbytes()
         peak = max(peak, alive)
     return alive, peak
+
+
+def resident_growth(work):
+    """The most that `work` adds to the process, in any thread.
+
+    gloo's threads free a step's buffers, which the profiler misses.
+    """
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    work()
+    return resident("VmHWM") - before
 
 
 def traffic(work):
@@ -89,9 +104,9 @@ def measure(encode, checkpoint, mesh):
     resting, loading = allocations(load, checkpoint)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     (gathered, sent), (_, sent_in_step) = traffic(forward), traffic(step)
-    # A step's peak is left out: gloo's threads free its gradients, which the profiler misses.
+    peak_in_step = resting + resident_growth(step)
     peak = resting + allocations(forward, checkpoint)[1]
-    return [resting, loading, peak, gathered, sent, sent_in_step]
+    return [resting, loading, peak, peak_in_step, gathered, sent, sent_in_step]
 
 
 def run_rank(rank, world, folder):
@@ -126,7 +141,7 @@ def calculated(parameters, blocks, matrix, world, per_weight):
 
 def report(results, encoded):
     print(f"{PARAMETERS:,} parameters in {BLOCKS} blocks, {ROWS} rows of input, SGD. In MiB:")
-    head = ["resting", "peak: load", "forward", "gathered", "sent: fwd", "step"]
+    head = ["resting", "peak: load", "forward", "step", "gathered", "sent: fwd", "step"]
     print(f"{'':8}{'ranks':>6}{'rank':>5}", *(f"{title:>10}" for title in head))
     for name in FORMATS:
         for world, ranks in results.items():
@@ -136,7 +151,8 @@ def report(results, encoded):
     print("\nThe worst rank, over the encoded size or its share (within 10%)")
     for name, size in encoded.items():
         for world, ranks in results.items():
-            resting, _, peak, gathered, *_ = map(max, zip(*(r[name] for r in ranks), strict=True))
+            worst = map(max, zip(*(found[name] for found in ranks), strict=True))
+            resting, _, peak, _, gathered, *_ = worst
             ratios = {"resting": resting * world / size}
             ratios |= {"gathered": gathered / size} if world > 1 else {}
             shown = [f"{k} {v:.3f}x {verdict(abs(v - 1) <= 0.1)}" for k, v in ratios.items()]
@@ -155,10 +171,12 @@ def report(results, encoded):
 def main():
     parse_arguments()
     print(machine())
-    if device().type != "cpu":
-        print("This benchmark runs only on the CPU.")
+    if device().type != "cpu" or platform.libc_ver()[0] != "glibc":
+        print("This benchmark runs only on the CPU, and with glibc.")
         return
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    # A freed tensor then leaves the process at once, so resident memory is that of the live ones.
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**15)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")
     torch.set_num_threads(1)
     # The steps are too small to change a rounded weight, which does not matter here.

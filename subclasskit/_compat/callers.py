@@ -257,23 +257,9 @@ def ddp_broadcast() -> tuple[Any, int] | None:
     return local["self"].process_group, local["authoritative_rank"]
 
 
-def module_being_distributed() -> nn.Module | None:
-    """The submodule that a running `distribute_module` has come to."""
-    local = _distributed_locals(("distribute_module",))
-    return None if local is None else local.get("submod", local["module"])
+def in_distribute_module() -> bool:
+    return _distributed_locals(("distribute_module",)) is not None
 
 
-class DistributeCall(NamedTuple):
-    """The arguments of a running `distribute_tensor`, and the mesh dimension it has come to."""
-
-    tensor: torch.Tensor
-    mesh: Any
-    placements: list[Any]
-    source: int | None
-    mesh_dim: int
-
-
-def distribute_tensor_call() -> DistributeCall | None:
-    local = _distributed_locals(("distribute_tensor",))
-    names = ("tensor", "device_mesh", "placements", "src_data_rank", "idx")
-    return None if local is None or "idx" not in local else DistributeCall(*map(local.get, names))  # type: ignore[arg-type]
+def in_distribute_tensor() -> bool:
+    return _distributed_locals(("distribute_tensor",)) is not None

@@ -20,6 +20,11 @@ def is_fsdp1_flat_parameter(param: torch.Tensor) -> bool:
     return FLAT_PARAMETER_FLAG in vars(param)
 
 
+def local_of(dtensor: Any) -> torch.Tensor:
+    """The shard itself, where `to_local` may give a view of it."""
+    return dtensor._local_tensor
+
+
 def set_local(dtensor: Any, local: torch.Tensor) -> torch.Tensor:
     """Gives a DTensor another shard of the same shape and dtype. Returns the one that it had."""
     before, dtensor._local_tensor = dtensor._local_tensor, local
@@ -102,6 +107,12 @@ def reduce_scatter(output: torch.Tensor, input: torch.Tensor, group: Any) -> Non
     """torch 2.13 has renamed it."""
     dist = torch.distributed
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(output, input, group=group)
+
+
+def group_and_root(op: Any, args: Sequence[Any]) -> tuple[Any, int]:
+    """The process group of a call to c10d's `broadcast_` or `scatter_`, and its rank that sends."""
+    given = dict(zip((argument.name for argument in op._schema.arguments), args, strict=False))
+    return torch.distributed.ProcessGroup.unbox(given["process_group"]), given["root_rank"]
 
 
 def wait_for_collective(result: Any, written: Sequence[torch.Tensor]) -> None:

@@ -51,7 +51,7 @@ def named_modules(self: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[
     own = next(cls for cls in type(self).__mro__ if vars(cls).get("named_modules") is named_modules)
     base = own.__bases__[0]
     found = base.named_modules(self, *args, **kwargs)  # type: ignore[attr-defined]
-    if torch.compiler.is_compiling() or callers.module_being_distributed() is None:
+    if torch.compiler.is_compiling() or not callers.in_distribute_module():
         return found
     lists: Any = self.parametrizations
     is_done = any(isinstance(each[-1], FromLocal) for each in lists.values())

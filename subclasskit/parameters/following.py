@@ -89,7 +89,7 @@ def _distributed(value: torch.Tensor, t: Any, name: str) -> torch.Tensor:
             "Give it a plain tensor. If the model was being sharded, it must be built again."
         )
     # As for the parameter: `parallelize_module` scatters one rank's, and FSDP2 keeps each one's.
-    source = None if callers.module_being_distributed() is None else 0
+    source = 0 if callers.in_distribute_module() else None
     return distribute_tensor(value.detach(), t.device_mesh, t.placements, src_data_rank=source)
 
 

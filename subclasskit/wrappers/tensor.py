@@ -94,6 +94,7 @@ def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None 
     if not (transparent or hasattr(made, "_sk_one_dtype")):
         # Only these can require grad with an integer field, so a bare import adds no global hook.
         made._sk_prepare_export()
+        made._sk_prepare_parallel()
     if rowwise:
         add_field_attributes(spec)
     spec.has_rules |= any(parent.has_rules for parent in parents)

@@ -51,6 +51,7 @@ class WrapperBase(Tensor, WrapperTensor):
     # What a call of the class does for accelerate, and under `torch.export`.
     _sk_remade: ClassVar[Callable[..., Any]]
     _sk_prepare_export: ClassVar[Callable[[], None]]
+    _sk_prepare_parallel: ClassVar[Callable[[], None]]
     _sk_record_construction: ClassVar[Callable[..., Any]]
     # True on the instance that `__post_init__` and shape inference run the user's code on.
     _sk_under_construction: bool = False

@@ -229,18 +229,15 @@ def test_ddp_broadcast(mesh):
     assert not any(answers(callers.ddp_broadcast, lambda: dist.broadcast(torch.ones(1), 0)))
 
 
-def test_module_being_distributed_and_distribute_tensor_call(mesh):
+def test_in_distribute_module_and_in_distribute_tensor(mesh):
     from torch.distributed import tensor as dtensor
 
     def distribute_tensor():
         return torch.ones(2)
 
     model, x, placements = nn.Sequential(nn.Linear(2, 2)), torch.ones(2), [dtensor.Shard(0)]
-    module, call = callers.module_being_distributed, callers.distribute_tensor_call
-    assert model[0] in answers(module, lambda: dtensor.distribute_module(model, mesh))
-    assert not any(answers(module, lambda: dtensor.distribute_tensor(x, mesh)))
-    found = next(
-        filter(None, answers(call, lambda: dtensor.distribute_tensor(x, mesh, placements)))
-    )
-    assert found.tensor is x and found[1:] == (mesh, placements, 0, 0)
-    assert not any(answers(call, distribute_tensor))
+    in_module, in_tensor = callers.in_distribute_module, callers.in_distribute_tensor
+    assert any(answers(in_module, lambda: dtensor.distribute_module(model, mesh)))
+    assert not any(answers(in_module, lambda: dtensor.distribute_tensor(x, mesh)))
+    assert any(answers(in_tensor, lambda: dtensor.distribute_tensor(x, mesh, placements)))
+    assert not any(answers(in_tensor, distribute_tensor))

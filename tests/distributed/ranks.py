@@ -24,9 +24,13 @@ WORLD = 2
 DEVICE = "cuda" if torch.cuda.device_count() >= 4 and dist.is_nccl_available() else "cpu"
 SECONDS = 120
 # Imported once, by the process that the ranks are forked from.
-SLOW_IMPORTS = ["pytest", "torch._dynamo"] + [
-    f"torch.distributed.{name}"
-    for name in ("checkpoint", "fsdp", "tensor.debug", "tensor.parallel")
+SLOW_IMPORTS = [
+    "pytest",
+    "torch._dynamo",
+    *(f"torch._inductor.{name}" for name in ("compile_fx", "codegen.cpp", "codegen.wrapper")),
+    *(f"torch.distributed.{name}" for name in ("checkpoint", "fsdp", "optim", "pipelining")),
+    *(f"torch.distributed.tensor.{name}" for name in ("debug", "parallel")),
+    "transformers.models.llama.modeling_llama",
 ]
 LOOPBACK = {
     name: "lo0" if sys.platform == "darwin" else "lo"

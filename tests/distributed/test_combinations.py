@@ -17,7 +17,6 @@ import subclasskit as sk
 from tests.distributed import models
 from tests.distributed.models import (
     STEPS,
-    alone,
     assert_equal,
     assert_trained_alike,
     batch_of,
@@ -65,12 +64,18 @@ def trained_by(model):
     return model.flat_parameters() if hasattr(model, "flat_parameters") else model.parameters()
 
 
-def trains(model, kind, *, call=None, dp=4, optimizer=sgd, **sizes):
-    """Compares with one process, where there are `dp` different batches."""
+@functools.cache
+def in_one_process(kind, batches, **sizes):
+    """The trained reference, and its values at the start. Many cells read the same ones."""
     reference = unflattened(kind, **sizes)
     start = values(reference)
+    return train(reference, batches), start
+
+
+def trains(model, kind, *, call=None, dp=4, optimizer=sgd, **sizes):
+    """Compares with one process, where there are `dp` different batches."""
     train(call or model, [dist.get_rank() * dp // 4], optimizer(trained_by(model)))
-    assert_trained_alike(model, train(reference, range(dp)), start)
+    assert_trained_alike(model, *in_one_process(kind, tuple(range(dp)), **sizes))
 
 
 def ddp(kind, folder, optimizer=sgd, **options):
@@ -84,11 +89,11 @@ def zero(params):
 
 
 def module_optimizer(kind, folder, spread):
-    model, reference = spread(build(kind)), unflattened(kind)
-    start, optimizer = values(reference), sk.ModuleOptimizer(model, sgd)
+    model = spread(build(kind))
+    optimizer = sk.ModuleOptimizer(model, sgd)
     for step in range(STEPS):
         optimizer.backward(loss_of(model, step, dist.get_rank()))
-    assert_trained_alike(model, alone(reference), start)
+    assert_trained_alike(model, *in_one_process(kind, tuple(range(4))))
 
 
 def from_meta(kind, folder):
@@ -124,8 +129,8 @@ def pipeline(kind, folder, sharded):
         schedule.step(*[] if index else [x], target=x.new_ones(len(x), 1) if index else None)
         optimizer.step()
         optimizer.zero_grad()
-    wanted = stage_of(train(reference, range(4) if sharded else own))
-    assert_trained_alike(model, wanted, start, on_all_ranks=False)
+    wanted, _ = in_one_process(kind, tuple(range(4) if sharded else own))
+    assert_trained_alike(model, stage_of(wanted), start, on_all_ranks=False)
 
 
 def assert_loaded(model, source):

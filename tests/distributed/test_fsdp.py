@@ -1,3 +1,5 @@
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from tests.distributed.models import (
     Fixed,
     Grouped,
     Listed,
+    PerTensor,
     Role,
     Scaled,
     alone,
@@ -36,7 +39,7 @@ from tests.distributed.ranks import DEVICE, on_two_ranks
 from tests.samples import Flipped, Int8, Tagged
 
 # Rows of the two weights. With one row, the second rank's shard is empty.
-# test_manual.py has the usual kinds with even shards.
+# test_combinations.py has the usual kinds with even shards.
 SIZES = {"even": {}, "uneven": {"hidden": 7, "out": 3}, "empty": {"hidden": 8, "out": 1}}
 SHARDABLE = ["plain", "transparent", "encoded", "frozen", "lossless", "nested", "per tensor"]
 
@@ -138,6 +141,24 @@ def test_building_on_meta_then_sharding_then_to_empty(kind, sizes):
 @on_two_ranks
 def test_bytes_that_a_frozen_weight_with_uneven_shards_gathers(fn, wanted):
     assert bytes_gathered(linear(fn, 63, 256)) == wanted
+
+
+@pytest.mark.parametrize(
+    ("fn", "dim", "is_dense"),
+    [
+        (PerTensor.encode, 0, True),
+        (Int8.encode, 1, True),
+        (Int8.encode, 0, False),
+        (Tagged, 0, False),
+    ],
+)
+@on_two_ranks
+def test_gathering_dense_values_warns(fn, dim, is_dense):
+    layer = fully_shard(linear(fn, 4, 4), mesh=mesh(), shard_placement_fn=lambda _: Shard(dim))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        layer(torch.ones(2, 4, device=DEVICE))
+    assert sum("gathers the dense values" in str(w.message) for w in caught) == is_dense
 
 
 @on_two_ranks

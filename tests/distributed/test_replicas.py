@@ -14,6 +14,7 @@ from torch.nn.parallel import DistributedDataParallel as DDP
 
 import subclasskit as sk
 from tests.distributed.models import (
+    Masked,
     Net,
     Role,
     alone,
@@ -22,6 +23,7 @@ from tests.distributed.models import (
     assert_trained_alike,
     build,
     layers,
+    linear,
     local,
     mesh,
     shard,
@@ -116,7 +118,7 @@ class OwnNoise(Int8):
         return rounded_with(cls, random.SystemRandom().random(), dense)
 
 
-@pytest.mark.parametrize("spread", ["DDP", "HSDP", "replicate"])
+@pytest.mark.parametrize("spread", ["DDP", "DDP, no init_sync", "HSDP", "replicate"])
 @on_four_ranks
 def test_replicas_that_round_at_random_round_alike(spread):
     # A class of its own, since what one case learns about it would serve the next.
@@ -125,8 +127,8 @@ def test_replicas_that_round_at_random_round_alike(spread):
     start = values(model)
     torch.manual_seed(dist.get_rank())
     state = torch.get_rng_state()
-    if spread == "DDP":
-        train(DDP(model))
+    if spread.startswith("DDP"):
+        train(DDP(model, init_sync=spread == "DDP"))
     else:
         train(shard(model, mesh(2, 2)) if spread == "HSDP" else replicate(model, mesh=mesh()))
     assert_equal(torch.get_rng_state(), state)
@@ -146,14 +148,52 @@ def test_seeding_from_the_value_still_rounds_without_bias():
     assert abs(layer.weight.codes[0, 1:].float().mean() - 0.25) < 0.03
 
 
-@pytest.mark.parametrize("spread", ["DDP", "replicate", "distribute_module"])
 @on_two_ranks
-def test_noise_that_torch_does_not_draw_is_refused(spread):
-    model = sk.wrap(Net(width=256).to(DEVICE), OwnNoise.encode, "up.weight")
+def test_a_model_that_is_replicated_on_the_meta_device_rounds_alike():
+    cls = sk.tensor(type("StochasticOnMeta", (Stochastic,), {}))
+    layer = distribute_module(linear(cls.encode, 8, 8, device="meta"), mesh())
+    weight, value = local(layer.to_empty(device=DEVICE).weight), torch.randn(8, 8, device=DEVICE)
+    torch.manual_seed(dist.get_rank())
+    weight.copy_(value)
+    assert_same_on_all_ranks([weight.codes])
+
+
+@sk.tensor
+class NoisyMasked(Masked):
+    def reencode(self, dense):
+        return NoisyMasked(dense + torch.rand_like(dense) / 1000, self.mask)
+
+
+@on_two_ranks
+def test_ranks_that_start_apart_are_not_taken_to_draw_apart():
+    torch.manual_seed(dist.get_rank())
+    model = sk.wrap(Net().to(DEVICE), lambda t: NoisyMasked(t, t > 0), "*.weight")
+    assert_same_on_all_ranks(values(train(DDP(model))))
+
+
+@sk.tensor
+class OwnGenerator(Int8):
+    generator = torch.Generator()
+
+    @classmethod
+    def encode(cls, dense):
+        noise = torch.rand(dense.shape, generator=cls.generator)
+        return rounded_with(cls, noise.to(dense.device), dense)
+
+
+SPREADS = {
+    "DDP": DDP,
+    "DDP, no init_sync": lambda model: DDP(model, init_sync=False),
+    "replicate": lambda model: replicate(model, mesh=mesh()),
+    "distribute_module": lambda model: distribute_module(model, mesh()),
+}
+
+
+@pytest.mark.parametrize("fn", [OwnNoise.encode, OwnGenerator.encode], ids=["random", "generator"])
+@pytest.mark.parametrize("spread", SPREADS)
+@on_two_ranks
+def test_noise_from_another_source_is_refused(spread, fn):
+    OwnGenerator.generator.manual_seed(dist.get_rank())
+    model = sk.wrap(Net(width=256).to(DEVICE), fn, "up.weight")
     with pytest.raises(sk.SubclassError, match="copies would drift apart"):
-        if spread == "DDP":
-            DDP(model)
-        else:
-            replicate(model, mesh=mesh()) if spread == "replicate" else distribute_module(
-                model, mesh()
-            )
+        SPREADS[spread](model)

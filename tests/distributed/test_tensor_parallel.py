@@ -163,14 +163,12 @@ def test_a_rule_runs_on_each_shard(shape):
         torch.testing.assert_close(model(x), wanted)
 
 
-@pytest.mark.parametrize("shape", [(1, 4), (2, 2)], ids=str)
-@on_four_ranks
-def test_generated_kernels_run_on_each_shard(shape):
+def assert_kernels_run_on_each_shard(name, shape):
     def make():
         torch.manual_seed(0)
         # Every shard is 256 x 256, so that one kernel serves both layers.
         net = Net(256 * shape[1], 256, 256).to(DEVICE).requires_grad_(False)
-        return sk.wrap(net, formats.Int4.encode, "*.weight")
+        return sk.wrap(net, getattr(formats, name).encode, "*.weight")
 
     x, dense = torch.randn(1, 256, device=DEVICE, requires_grad=True), sk.unwrap(make())
     model = on_mesh(make(), *shape)
@@ -179,6 +177,18 @@ def test_generated_kernels_run_on_each_shard(shape):
         (grad,) = torch.autograd.grad(got.sum(), x)
     torch.testing.assert_close(got, dense(x))
     torch.testing.assert_close(grad, torch.autograd.grad(dense(x).sum(), x)[0])
+
+
+@pytest.mark.parametrize("shape", [(1, 4), (2, 2)], ids=str)
+@on_four_ranks
+def test_generated_kernels_run_on_each_shard(shape):
+    assert_kernels_run_on_each_shard("Int4", shape)
+
+
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "Int4"])
+@on_two_ranks
+def test_the_kernels_of_the_other_formats_run_on_each_shard(name):
+    assert_kernels_run_on_each_shard(name, (1, 2))
 
 
 @on_two_ranks
@@ -302,6 +312,47 @@ def test_distribute_tensor_alone_says_that_its_shards_are_dense():
     with pytest.warns(sk.SubclassWarning, match="dense shards of a Int8"):
         shards = distribute_tensor(w, mesh(), [Shard(0)])
     assert_equal(shards.full_tensor(), sk.materialize(w))
+
+
+@pytest.mark.parametrize("source", [1, None])
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@on_two_ranks
+def test_the_values_are_those_of_the_source_rank(style, source):
+    def make(seed):
+        torch.manual_seed(seed)
+        return sk.wrap(nn.Linear(8, 5, bias=False, device=DEVICE), Int8.encode)
+
+    layer = parallelize_module(make(dist.get_rank()), mesh(), style(), src_data_rank=source)
+    whole = sk.materialize(make(dist.get_rank() if source is None else source).weight)
+    wanted = whole.chunk(2, int(style is RowwiseParallel))[dist.get_rank()]
+    assert_equal(sk.materialize(local(layer.weight)), wanted)
+    assert layers(layer) == [[Int8]]
+
+
+@pytest.mark.parametrize(
+    "placements", [(Replicate(), Shard(0)), (Shard(0), Replicate()), (Shard(0), Shard(1))], ids=str
+)
+@on_four_ranks
+def test_a_partition_function_on_a_mesh_of_two_dimensions(placements):
+    def partition(name, module, over):
+        module.weight = nn.Parameter(distribute_tensor(module.weight, over, placements))
+
+    def make(seed):
+        torch.manual_seed(seed)
+        return sk.wrap(nn.Linear(8, 5, bias=False, device=DEVICE), Int8.encode)
+
+    layer = distribute_module(make(dist.get_rank()), mesh(2, 2), partition)
+    assert_equal(values(layer), values(make(0)))
+    assert layers(layer) == [[Int8]]
+
+
+@on_two_ranks
+def test_a_shard_that_is_not_registered_has_no_values():
+    def partition(name, module, over):
+        distribute_tensor(module.weight, over, [Shard(0)]).sum()
+
+    with pytest.raises(sk.SubclassError, match="register_parameter"):
+        distribute_module(linear(Int8.encode, 4, 4), mesh(), partition)
 
 
 def three_blocks(dense):

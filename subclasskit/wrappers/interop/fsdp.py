@@ -13,6 +13,7 @@ from ... import _compat
 from ..._compat import callers, distributed
 from ..._core import fields
 from ..._core.protocols import BlockTensor
+from ..._core.warn import warn_once
 from ...errors import DispatchError
 from ..encoded.views import fully_dense
 from ..saved_versions import restoring_fields
@@ -148,6 +149,16 @@ def _padded(t: Tensor, rows: int) -> Tensor:
 def _send_values(
     shard: Tensor, mesh: Any, size: torch.Size, stride: Any, module: Any, policy: Any
 ) -> Sent:
+    if is_encoded(shard):
+        name = shard._sk_spec.name
+        warn_once(
+            ("dense all-gather", shard._sk_spec.cls),
+            f"FSDP2 gathers the dense values of the {name} in a {type(module).__name__}, so it "
+            f"saves no traffic, and forward sees a plain tensor and runs no rule of {name}.\nTo "
+            "gather its fields, let each of them split by rows, give every rank the same static "
+            "fields, and wrap the weight before sharding it by rows. A small weight can stay "
+            "whole in `ignored_params`.",
+        )
     # Only the first dimension may be split unevenly.
     rows = math.ceil(size[0] / mesh.size()) if shard.shape[1:] == size[1:] else 0
     return (_padded(_cast(fully_dense(shard), policy.param_dtype), rows),), None

@@ -6,12 +6,14 @@ import contextlib
 import enum
 import hashlib
 import numbers
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
 from ... import _compat
+from ..._compat import distributed
 from ...errors import DispatchError
 from ..encoded import mutation
 from ..encoded.fallback_tracking import untracked
@@ -26,6 +28,8 @@ Tensor = torch.Tensor
 _VALUES = (type(None), numbers.Number, str, bytes, enum.Enum, torch.dtype)
 # Whether a write draws random numbers, by class and static fields.
 _IS_RANDOM: dict[tuple[WrapperSpec, int], bool] = {}
+# The classes that `round_alike_early` has passed, each with the name of the group.
+_PASSED: set[tuple[WrapperSpec, str]] = set()
 
 
 def deep_statics(t: Tensor) -> list[Any]:
@@ -95,24 +99,42 @@ def broadcast_fields(w: WrapperBase, group: Any, source: int, caller: str) -> No
 
 def round_alike(w: Tensor, group: Any, device: torch.device) -> None:
     """Sees that the ranks, each of which writes to its own copy of `w`, draw the same numbers."""
+    for part in _random_parts(w, device):
+        _require_same_draws(part, group, device)
+
+
+def round_alike_early(w: Tensor, group: Any, device: torch.device) -> None:
+    """As `round_alike`, for copies that may not be equal yet. It tries each class once."""
+    for part in _random_parts(w, device):
+        if (key := (part._sk_spec, group.group_name)) not in _PASSED:
+            _require_same_draws(map_leaves(torch.ones_like, part), group, device)
+            _PASSED.add(key)
+
+
+def _random_parts(w: Tensor, device: torch.device) -> Iterator[WrapperBase]:
+    """Those of `w` and the wrappers in its fields for which a write draws random numbers."""
     if not isinstance(w, WrapperBase):
         return
     for field in tensor_fields(w).values():
-        round_alike(field, group, device)
+        yield from _random_parts(field, device)
     if not (is_encoded(w) and mutation.is_writable(w) and w.numel()):
         return
-    spec, key = w._sk_spec, (w._sk_spec, _digest(deep_statics(w)))
+    key = w._sk_spec, _digest(deep_statics(w))
     if key not in _IS_RANDOM:
         (first, drew), (second, _) = _trial_write(w, device), _trial_write(w, device)
         _IS_RANDOM[key] = drew or first != second
     if _IS_RANDOM[key]:
-        spec.seeds_from_value = True
-        if not ranks_agree(_trial_write(w, device)[0], group, device):
-            raise DispatchError(
-                f"{spec.name} draws random numbers as it encodes, and not the same on every rank, "
-                "so its copies would drift apart.\nDraw from torch's default generator, or seed "
-                "your own alike on every rank."
-            )
+        yield w
+
+
+def _require_same_draws(w: WrapperBase, group: Any, device: torch.device) -> None:
+    w._sk_spec.seeds_from_value = True
+    if not ranks_agree(_trial_write(w, device)[0], group, device):
+        raise DispatchError(
+            f"{w._sk_spec.name} draws random numbers as it encodes, and not the same on every "
+            "rank, so its copies would drift apart.\nDraw from torch's default generator, or seed "
+            "your own alike on every rank."
+        )
 
 
 def _trial_write(w: WrapperBase, device: torch.device) -> tuple[bytes, bool]:
@@ -130,3 +152,11 @@ def _trial_write(w: WrapperBase, device: torch.device) -> tuple[bytes, bool]:
             drew = bool(draws.undo)
         return hashlib.sha256(repr(stored.flatten()[:4096].tolist()).encode()).digest(), drew
     return b"", False
+
+
+def on_module_registration(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+    """With `init_sync=False`, DDP broadcasts nothing, and this is all that shows of it."""
+    if name == "module" and isinstance(parent, nn.parallel.DistributedDataParallel):
+        for param in distributed.ddp_parameters(parent):
+            if param.requires_grad:
+                round_alike_early(param, parent.process_group, param.device)

@@ -1,7 +1,12 @@
-"""Wrappers under `parallelize_module`, whose styles call `distribute_tensor` on each parameter."""
+"""Wrappers under `parallelize_module`, whose styles call `distribute_tensor` on each parameter.
+
+That call is given a placeholder to cut. The shard is made as the style registers the result, when
+the module, the mesh and the placements are all known.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -9,7 +14,7 @@ import torch
 from torch import nn
 
 from ... import _compat
-from ..._compat import callers
+from ..._compat import callers, distributed
 from ..._core import parallel_linear
 from ..._core.op_schema import Args, Kwargs, OpSchema
 from ..._core.protocols import BlockTensor
@@ -22,6 +27,7 @@ from ..dispatch.resolution import EARLY, Step, register_steps
 from ..encoded.meta_inference import map_leaves, meta_tensor
 from ..encoded.views import fully_dense
 from ..spec import WrapperSpec
+from ..wrapper import extend_wrapper
 from ..wrapper_base import (
     WrapperBase,
     is_encoded,
@@ -30,7 +36,7 @@ from ..wrapper_base import (
     unwrap_transparent,
     wrap_like,
 )
-from .replicas import broadcast_fields, round_alike
+from .replicas import broadcast_fields, on_module_registration, round_alike, round_alike_early
 from .resharding import leaves
 from .shard_search import CannotSplit, Request
 from .sharding import split
@@ -38,73 +44,119 @@ from .sharding import split
 Tensor = torch.Tensor
 
 
-class _Scattered(Tensor):
-    """Stands in for the pieces that `distribute_tensor` pads and scatters, and yields the shard.
+@dataclasses.dataclass
+class _Origin:
+    """The tensor that is being distributed, and the rank whose values count, if any does."""
 
-    It is on the meta device, so none of that work is done.
-    """
+    whole: Tensor
+    source: int | None = None
 
-    shard: Tensor
+
+class _Placeholder(Tensor):
+    """Stands for the pieces that `distribute_tensor` pads and scatters. It has only a shape."""
+
+    origin: _Origin
 
     @classmethod
-    def of(cls, shard: Tensor, on_meta: Tensor) -> Tensor:
-        piece = on_meta.as_subclass(cls)
-        piece.shard = shard
+    def of(cls, origin: _Origin, like: Tensor) -> Tensor:
+        piece: Any = _compat.make_wrapper_subclass(
+            cls, like.shape, dtype=like.dtype, device=origin.whole.device
+        )
+        piece.origin = origin
         return piece
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        shard = next(t.shard for t in tensors_in(args) if isinstance(t, cls))
-        if func is Tensor.requires_grad_:
-            return shard.requires_grad_(*args[1:])
-        with _compat.DisableTorchFunctionSubclass():
-            return map_tensors(functools.partial(cls.of, shard), func(*args, **kwargs or {}))
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        origin = next(t.origin for t in tensors_in(args, kwargs) if isinstance(t, cls))
+        if op is not torch.ops.aten.detach.default and not callers.in_distribute_tensor():
+            raise DispatchError(
+                f"The shard of a {type(origin.whole).__name__} has no values until it is a "
+                "parameter of a module.\nIn the partition function, pass the result of "
+                "distribute_tensor to nn.Parameter, and that to module.register_parameter."
+            )
+        if op.namespace == "c10d":
+            _, origin.source = distributed.group_and_root(op, args)
+            return _without_values(op, args, kwargs, origin.whole.device)
+        args, kwargs = map_tensors(lambda t: meta_tensor(meta_of(t)), (args, kwargs))
+        kwargs |= {"device": "meta"} if "device" in kwargs else {}
+        return map_tensors(functools.partial(cls.of, origin), op(*args, **kwargs))
+
+
+def _without_values(op: Any, args: Args, kwargs: Kwargs, device: torch.device) -> Any:
+    """Runs a collective on one number in place of each tensor, as the caller waits for its work."""
+    _, work = op(*map_tensors(lambda _: torch.zeros(1, device=device), args), **kwargs)
+    return args[0], work
 
 
 def _split(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     w, core = args[0], unwrap_transparent(args[0])
-    call = callers.distribute_tensor_call() if isinstance(core, WrapperBase) else None
-    if call is None:
+    if not (isinstance(core, WrapperBase) and callers.in_distribute_tensor()):
         return NotImplemented
     require_no_companions(w, "distribute_tensor")
-    if (module := callers.module_being_distributed()) is None:
-        if is_encoded(core):
-            warn_once(
-                ("dense shards", core._sk_spec.cls),
-                f"distribute_tensor gives dense shards of a {core._sk_spec.name}. To keep it "
-                "encoded, use parallelize_module or fully_shard, and fill the shards with sk.load "
-                "or dcp.load. If dense shards are meant, call sk.materialize first.",
-            )
-        # It scatters the pieces from a list of lists, where the dispatcher does not look.
-        return schema.call(fully_dense(w), *args[1:], **kwargs) if w is core else NotImplemented
+    if callers.in_distribute_module():
+        _watch_registrations()
+        return schema.call(_Placeholder.of(_Origin(w), w), *args[1:], **kwargs)
+    if is_encoded(core):
+        warn_once(
+            ("dense shards", core._sk_spec.cls),
+            f"distribute_tensor gives dense shards of a {core._sk_spec.name}. To keep it "
+            "encoded, use parallelize_module or fully_shard, and fill the shards with sk.load "
+            "or dcp.load. If dense shards are meant, call sk.materialize first.",
+        )
+    # It scatters the pieces from a list of lists, where the dispatcher does not look.
+    return schema.call(fully_dense(w), *args[1:], **kwargs) if w is core else NotImplemented
+
+
+@functools.cache
+def _watch_registrations() -> None:
+    nn.modules.module.register_module_parameter_registration_hook(_on_parameter_registration)
+    nn.modules.module.register_module_module_registration_hook(on_module_registration)
+
+
+def _on_parameter_registration(module: nn.Module, name: str, param: Any) -> None:
+    if not _compat.is_dtensor_class(type(param)):
+        return
+    local, mesh = distributed.local_of(param), param.device_mesh
+    if isinstance(local, _Placeholder):
+        distributed.set_local(param, _shard(local.origin, param, module, name))
+        return
+    # Nothing is broadcast on the meta device, nor with `src_data_rank=None`.
+    for axis, placement in enumerate(param.placements if isinstance(local, WrapperBase) else ()):
+        if placement.is_replicate():
+            round_alike_early(local, mesh.get_group(axis), torch.device(mesh.device_type))
+
+
+def _shard(origin: _Origin, param: Any, module: nn.Module, name: str) -> Tensor:
+    w: Any = unwrap_transparent(origin.whole)
+    exposed = hasattr(_compat.tensor_table(module, True).get(name), parallel_linear.EXPOSED)
     try:
-        shard = wrap_like(_local_shard(core, call, module), transparent_layers(w))  # type: ignore[arg-type]
+        shard = _local_shard(w, param, origin.source, module, exposed)
     except CannotSplit as reason:
-        name = next((k for k, p in module.named_parameters() if p is call.tensor), "a tensor")
         raise DispatchError(
             f"parallelize_module cannot split {type(module).__name__}.{name}, a "
-            f"{core._sk_spec.name} of shape {tuple(w.shape)}, as {list(call.placements)} over "  # type: ignore[attr-defined]
-            f"{call.mesh.size()} ranks: {reason}.\nThe model must be built again, since the "
-            "layers before this one are parallel already. Then leave the layer out of the plan, "
-            "or make it dense with sk.unwrap."
+            f"{w._sk_spec.name} of shape {tuple(w.shape)}, as {list(param.placements)} over "
+            f"{param.device_mesh.size()} ranks: {reason}.\nThe model must be built again, since "
+            "the layers before this one are parallel already. Then leave the layer out of the "
+            "plan, or make it dense with sk.unwrap."
         ) from reason.__cause__
-    pieces = schema.call(meta_tensor(meta_of(w)), *args[1:], **kwargs)
-    return [_Scattered.of(shard, piece) for piece in pieces]
+    return wrap_like(shard, transparent_layers(origin.whole))
 
 
-def _local_shard(w: WrapperBase, call: callers.DistributeCall, module: nn.Module) -> WrapperBase:
+def _local_shard(
+    w: WrapperBase, param: Any, source: int | None, module: nn.Module, exposed: bool
+) -> WrapperBase:
     from torch.distributed.tensor import Shard
 
-    mesh, trainable = call.mesh, call.tensor.requires_grad
+    mesh, trainable = param.device_mesh, param.requires_grad
     device = torch.device("cpu") if w.is_meta else w.device
-    exposed = parallel_linear.EXPOSED in vars(call.tensor)
     if isinstance(w, BlockTensor) and not exposed and not parallel_linear.suits(module):
         raise CannotSplit("only the forward of nn.Linear is known to keep its gradient in blocks")
-    for axis, placement in list(enumerate(call.placements))[call.mesh_dim :]:
-        if call.source is not None and not w.is_meta:
+    for axis, placement in enumerate(param.placements):
+        if source is not None:
             # Each rank then checks the same values, and keeps its own part of them.
             w = map_leaves(torch.clone, w)
-            broadcast_fields(w, mesh.get_group(axis), call.source, "parallelize_module")
+            broadcast_fields(w, mesh.get_group(axis), source, "parallelize_module")
         if type(placement) is Shard:
             place = placement.dim % w.dim(), mesh.get_local_rank(axis), mesh.size(axis)
             whole, request = w, Request(*place, device, trainable, exposed=exposed)
@@ -113,7 +165,7 @@ def _local_shard(w: WrapperBase, call: callers.DistributeCall, module: nn.Module
                 _require_chunks(whole, shapes or [], request)
         elif not placement.is_replicate():
             raise CannotSplit("only Shard and Replicate can keep it encoded")
-    for axis, placement in enumerate(call.placements):
+    for axis, placement in enumerate(param.placements):
         if placement.is_replicate():
             round_alike(w, mesh.get_group(axis), device)
     if isinstance(w, BlockTensor):
@@ -158,17 +210,15 @@ def _encode_gradient(like: Any, placements: Any, grad: Any) -> Any:
 
 def _broadcast(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwargs) -> Any:
     w = unwrap_transparent(args[0][0])
-    call = callers.distribute_tensor_call() if is_encoded(w) else None
-    if call is None or call.source is None or not is_encoded(w):
+    if not (is_encoded(w) and callers.in_distribute_tensor()):
         return NotImplemented
-    group = call.mesh.get_group(call.mesh_dim)
-    broadcast_fields(w, group, call.source, "distribute_tensor")
+    group, source = distributed.group_and_root(schema.op, args)
+    broadcast_fields(w, group, source, "distribute_tensor")
     round_alike(w, group, w.device)
-    # The caller waits for the work of a collective.
-    _, work = schema.call([torch.zeros(1, device=w.device)], *args[1:], **kwargs)
-    return args[0], work
+    return _without_values(schema.op, args, kwargs, w.device)
 
 
+extend_wrapper(_sk_prepare_parallel=staticmethod(_watch_registrations))
 register_steps(
     Step("DTensor's scatter", EARLY, lambda c, op: op.qualified_name == "aten::split", _split),
     Step(

@@ -104,6 +104,8 @@ def measure(encode, checkpoint, mesh):
     resting, loading = allocations(load, checkpoint)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     (gathered, sent), (_, sent_in_step) = traffic(forward), traffic(step)
+    # The first two writes to an encoded weight are checked for what they lose.
+    step()
     peak_in_step = resting + resident_growth(step)
     peak = resting + allocations(forward, checkpoint)[1]
     return [resting, loading, peak, peak_in_step, gathered, sent, sent_in_step]

@@ -163,13 +163,30 @@ def compiled_training():
     )
 
 
-def decoding(width, targets):
+# The shape of SmolLM2-135M, with random weights.
+SMOLLM2 = {
+    "vocab_size": 49152,
+    "hidden_size": 576,
+    "intermediate_size": 1536,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 9,
+    "num_key_value_heads": 3,
+    "tie_word_embeddings": True,
+}
+# Here Python is most of the work, which is the worst case for a mode.
+TOY = {
+    "vocab_size": 4096,
+    "hidden_size": 256,
+    "intermediate_size": 682,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+}
+
+
+def decoding(title, shape, targets):
     if (transformers := peer("transformers")) is None:
         return
-    sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3}
-    config = transformers.LlamaConfig(
-        vocab_size=4096, num_hidden_layers=4, num_attention_heads=width // 64, **sizes
-    )
+    config = transformers.LlamaConfig(**shape)
     model = transformers.LlamaForCausalLM(config).to(device()).eval()
     prompt = torch.zeros(1, 1, dtype=torch.long, device=device())
 
@@ -182,13 +199,13 @@ def decoding(width, targets):
         "a function mode on F.linear": on_linear()(decode),
         "a mode on mm and addmm": on_products()(decode),
     }
-    report_ratios(f"Decoding with a Llama of 4 layers, {width} wide", work, targets)
+    report_ratios(f"Decoding with {title}", work, targets, rounds=11)
 
 
 def demo():
     if device().type != "cpu" or (quickstart := peer("recipes.quickstart")) is None:
         return
-    batches = torch.randint(100, (10, quickstart.BATCH, quickstart.CONTEXT + 1))
+    batches = torch.randint(100, (quickstart.STEPS, quickstart.BATCH, quickstart.CONTEXT + 1))
     model = quickstart.Transformer(100)
     plain = copy.deepcopy(model)
     quickstart.annotate_and_wrap(model)
@@ -196,7 +213,7 @@ def demo():
         "plain torch": lambda: list(quickstart.train_in_plain_torch(plain, batches)),
         "subclasskit": lambda: quickstart.train_under_modes(model, batches, collections.Counter()),
     }
-    report_ratios("Ten steps of the demo", work, {"subclasskit": 2}, rounds=11)
+    report_ratios("The training of the demo", work, {"subclasskit": 2}, rounds=5)
 
 
 def dispatch():
@@ -214,9 +231,8 @@ def main():
     torch.set_num_threads(1)
     torch.manual_seed(0)
     dispatch()
-    # The first is as wide as SmolLM2-135M. In the second, Python is most of the work.
-    decoding(576, {"a function mode on F.linear": 1.2})
-    decoding(256, {})
+    decoding("a Llama shaped as SmolLM2-135M", SMOLLM2, {"a function mode on F.linear": 1.2})
+    decoding("a toy Llama of 4 layers, 256 wide", TOY, {})
     demo()
     # Inductor has no kernels for the tests' second device.
     if device().type in ("cpu", "cuda"):

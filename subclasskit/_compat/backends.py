@@ -161,6 +161,12 @@ def compiled_code() -> Any:
     return resumed[code].code if code in resumed else code
 
 
+def function_modes_of_trace() -> list[Any]:
+    """The function modes under which dynamo is tracing. It takes them off the stack meanwhile."""
+    translator = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return translator.output.torch_function_mode_stack
+
+
 def is_compiled_module(module: nn.Module) -> bool:
     """Whether this is what `torch.compile` returns for a module."""
     home = sys.modules.get("torch._dynamo.eval_frame")

@@ -21,7 +21,7 @@ from ..errors import ArgumentError, DispatchError, SubclassError, SubclassWarnin
 from .compose import merge_observers, require_mode, unfused
 from .mode import Mode
 from .probes import Probe
-from .stack import tracing
+from .stack import function_modes_in, tracing
 from .traced_graph import TracedGraph, named_operators, take_records
 from .traced_modules import COMPILED_MODULE_HOOK, module_names
 
@@ -64,7 +64,13 @@ class Backend:
             return functools.partial(_raise, error)
 
     def _compile(self, graph: fx.GraphModule, inputs: Sequence[Any], options: Any) -> Any:
-        on_functions = [mode for mode in self.modes if mode._sk_on_functions]
+        # In a block of the same function mode, dynamo has traced it into the graph already.
+        applied = function_modes_in(_compat.function_modes_of_trace())
+        on_functions = [
+            mode
+            for mode in self.modes
+            if mode._sk_on_functions and not any(map(mode._sk_equals, applied))
+        ]
         on_operators = [mode for mode in self.modes if not mode._sk_on_functions]
         traced = TracedGraph(merge_observers(on_operators), on_functions)
         traced.rewrite(graph, self._module_names(graph))
@@ -122,6 +128,8 @@ class Backend:
         return names
 
 
+# dynamo is on when a compiled function compiles its own backward, and would deadlock here.
+@_compat.never_compiled(callees=True)
 def _warn_if_abandoned(_: object) -> None:
     """dynamo does not call the backend for a function that it gives up on."""
     backend, function, reason = _compat.abandoned_compilation() or (None, "", "")

@@ -45,7 +45,7 @@ class Probe(Mode):
         if callers.checkpoint_in_recomputation() is not None:
             return
         # Other modes would change the measurement, or take it for a part of the program.
-        stack = _compat.user_modes()
+        stack = _compat.user_modes() if _compat.len_torch_dispatch_stack() else ()
         try:
             if stack:
                 _compat.set_user_modes(())

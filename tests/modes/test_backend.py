@@ -311,6 +311,23 @@ def test_a_compiled_function_inside_an_eager_checkpoint():
     assert_close(x.grad, 4 * x.sin() * x.cos())
 
 
+def test_backward_inside_the_compiled_function():
+    x = torch.ones(2, requires_grad=True)
+    mode = on_sine(lambda op, args, kwargs: op(*args) * 2)
+    with pytest.warns(sk.SubclassWarning, match="graph break"):
+        compiled(lambda x: x.sin().square().sum().backward(), mode)(x)
+    assert_close(x.grad, 4 * x.sin() * x.cos())
+
+
+def test_a_function_mode_applies_once_in_a_block_of_its_own():
+    x = torch.ones(2, 2)
+    f = compiled(lambda x: F.linear(x, x), doubled_linear())
+    for by, expected in ((2, 2), (3, 6), (2, 2)):
+        with doubled_linear(by=by):
+            out = f(x)
+        assert_close((out, f(x)), (expected * x @ x, 2 * x @ x))
+
+
 def sine(mode):
     return compiled(lambda x: x.sin(), mode)
 

@@ -39,13 +39,13 @@ def is_pointwise(node: Node) -> bool:
     return is_tensor(node) and (tagged or name_of(node) == CAST)
 
 
-def lookup_of(node: Node) -> tuple[Node, Node] | None:
+def lookup_of(node: Any) -> tuple[Node, Node] | None:
     """The table and the index, if the node is `table[index]` with a table of one dimension."""
     if name_of(node) not in ("index", "_unsafe_index"):
         return None
-    table, (index, *_) = node.args  # type: ignore[misc]
+    table, (index, *_) = node.args
     is_mask = index is not None and meta(index).dtype in (torch.bool, torch.uint8)
-    return (table, index) if meta(table).dim() == 1 and not is_mask else None  # type: ignore[return-value]
+    return (table, index) if meta(table).dim() == 1 and not is_mask else None
 
 
 def inputs_of(graph: GraphModule) -> list[Node]:

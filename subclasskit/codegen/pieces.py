@@ -145,7 +145,8 @@ def _has(position: int, digit: Digit) -> bool:
 def _through_assignment(node: Any, along: list[Choice]) -> _Step | None:
     """`out[..., 1::2] = part`, if the piece lies outside the slice or is all of it."""
     defaults: list[Any] = [None, None, 0, None, None, 1]
-    before, part, dim, start, end, step = [*node.args, *defaults[len(node.args) :]]
+    args: list[Any] = [*node.args, *defaults[len(node.args) :]]
+    before, part, dim, start, end, step = args
     shape = meta(node).shape
     written = set(range(shape[dim])[start:end:step])
     chosen = {i for i in range(shape[dim]) if all(_has(i, d) for d in along[dim])}

@@ -312,6 +312,23 @@ def test_so_is_what_a_wrapper_in_a_field_reads(read, monkeypatch):
     check_follows(w, [lambda: monkeypatch.setitem(SETTINGS, "levels", [4.0, 5.0])])
 
 
+@pytest.mark.parametrize("way", ["compiled", "trained", "inference", "mode", "function mode"])
+def test_a_setting_is_followed_on_each_way_to_the_kernel(way, monkeypatch):
+    torch.compiler.reset()
+    w, x = Configured(random_bytes(8, 32)), torch.randn(1, 32, requires_grad=way == "trained")
+    linear = torch.compile(F.linear, backend="aot_eager") if way == "compiled" else F.linear
+    context = {
+        "inference": torch.inference_mode,
+        "mode": sk.observer(lambda *_: None),
+        "function mode": lambda: torch.device("cpu"),
+    }.get(way, torch.enable_grad)
+    for levels in ([1.0, 2.0], [7.0, 3.0]):
+        monkeypatch.setitem(SETTINGS, "levels", levels)
+        with context(), sk.strict():
+            got = linear(x, w)
+        close(got, F.linear(x, w.materialize()))
+
+
 def test_a_table_that_is_made_once_or_read_as_numbers():
     source = torch.ones(32)
     table = functools.cache(lambda device: torch.arange(32.0, device=device))

@@ -51,7 +51,7 @@ class _Shortcut(NamedTuple):
     values: list[Any]
     # It takes the weight, the row, the tensors, and the bias if there is one.
     fits: Callable[..., bool]
-    count: int
+    arity: int
     kernel: RowKernel
     # The sizes and strides of the result.
     layout: tuple[tuple[int, ...], tuple[int, ...]]
@@ -181,10 +181,10 @@ def _is_vector(bias: Tensor) -> bool:
 
 def _by_shortcut(shortcuts: tuple[_Shortcut, ...], x: Tensor, w: Tensor, bias: Any) -> Any:
     field = w.__dict__.get
-    for tensors, others, values, fits, count, kernel, layout in shortcuts:
-        leaves = [*map(field, tensors)]
+    for tensors, others, values, fits, arity, kernel, layout in shortcuts:
+        leaves: list[Any] = [*map(field, tensors)]
         given = (w, x, *leaves) if bias is None else (w, x, *leaves, bias)
-        alike = len(given) == count and fits(*given)
+        alike = len(given) == arity and fits(*given)
         alike = alike and (not others or _have_values(map(field, others), values))
         if alike and (out := kernel(x, leaves)) is not None:
             return _compat.reinterpret_tensor(out if bias is None else out.add_(bias), *layout)

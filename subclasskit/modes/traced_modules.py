@@ -54,7 +54,7 @@ def module_names(backend: object, calls: Sequence[fx.Node]) -> tuple[dict[fx.Nod
 
 
 def _runs(module: nn.Module, code: Any) -> bool:
-    forward = module.forward
+    forward: Any = module.forward
     while forward is not None and getattr(forward, "__code__", None) is not code:
         forward = getattr(forward, "__wrapped__", None)
     return forward is not None

@@ -12,16 +12,12 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import subclasskit as sk
-from subclasskit.modes.backend import BACKENDS
 from tests.modes.examples import aten, doubled_linear, log, low_precision, peak, scaled_sin
 
 
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
-    yield
-    # dynamo keeps them alive, and later tests would be warned that they run without these modes.
-    BACKENDS.clear()
 
 
 def compiled(fn, *modes, compiler="aot_eager", **options):

@@ -420,10 +420,10 @@ def multiply(shape):
     torch.testing.assert_close(out, F.linear(x, sk.materialize(w)), rtol=1e-4, atol=1e-4)
     print(seen.total())
 # torch 2.11 crashes if the first thread to use fake tensors has ended.
-for shape in (256, 320), (258, 320):
-    thread = threading.Thread(target=multiply, args=[shape])
-    thread.start()
-    thread.join()
+thread = threading.Thread(target=multiply, args=[(256, 320)])
+thread.start()
+thread.join()
+multiply((258, 320))
 """
 
 
@@ -431,8 +431,9 @@ def test_with_no_compiler_a_process_uses_what_is_on_disk_and_else_warns(w, tmp_p
     F.linear(torch.randn(SHAPE[1]), w)
     environment = os.environ | {"CXX": str(tmp_path / "none"), "PYTHONPATH": str(ROOT)}
     done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, check=True
+        [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True, check=False
     )
+    assert done.returncode == 0, done.stderr
     assert done.stdout.split() == ["0", "1"]
     assert done.stderr.count("is building kernels for Int4") == 1 and "(258, 320)" in done.stderr
     assert done.stderr.count("SubclassWarning") == 1 and "C++ compiler" in done.stderr

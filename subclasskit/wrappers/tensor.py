@@ -92,7 +92,7 @@ def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None 
     if spec.non_persistent:
         watch_modules()
     if not (transparent or hasattr(made, "_sk_one_dtype")):
-        # Only these can require grad with an integer field, so a bare import adds no global hook.
+        # The other classes need neither global hook, so importing the package adds none.
         made._sk_prepare_export()
         made._sk_prepare_parallel()
     if rowwise:

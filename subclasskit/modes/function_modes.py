@@ -14,11 +14,13 @@ import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
 from .. import _compat
+from .._core.pytree import tensors_in
 from .._core.rules import Rule, RuleTable, name_of
 from .._core.type_errors import pending, raise_swallowed, record
 from .._core.warn import warn_once
 from ..errors import DispatchError
 from ..wrappers.spec import RULES as WRAPPER_RULES
+from ..wrappers.wrapper_base import WrapperBase
 from .mode import Mode
 from .recomputation import note_result
 from .spellings import Spelling, spellings
@@ -212,7 +214,11 @@ class _Body(TorchFunctionMode):
         if func is not self.func:
             return func(*args, **kwargs)
         # dynamo leaves a wrapper's rules to the graph, where `func` would no longer be.
-        if _is_dynamo_compiling() and _compat.untraced(_has_wrapper_rule, func):
+        if (
+            _is_dynamo_compiling()
+            and _compat.untraced(_has_wrapper_rule, func)
+            and any(isinstance(t, WrapperBase) for t in tensors_in(args, kwargs))
+        ):
             _compat.graph_break("A wrapper has a rule for a function whose body a mode is to see.")
         stack = _compat.function_modes()
         try:

@@ -361,6 +361,12 @@ class TestCompiled:
         with reading(), doubled_linear():
             assert_close(torch.compile(f, backend="aot_eager")(X, Halved(X)), f(X, Halved(X)))
 
+    def test_a_rule_of_a_wrapper_breaks_no_graph_of_plain_tensors(self):
+        compiled = torch.compile(lambda x: F.softsign(x), backend="eager", fullgraph=True)
+        with scaling(torch.abs)():
+            out = compiled(X)
+        assert_close(out, X / (2 * X.abs() + 1))
+
     @pytest.mark.parametrize(
         ("named", "call"), [(torch.sigmoid, F.sigmoid), (F.pad, lambda x: F.pad(x, (0, 1)))]
     )

@@ -121,8 +121,13 @@ def unwrap_and_run(spec: WrapperSpec, schema: OpSchema, args: Args, kwargs: Kwar
             for w in found:
                 if meta_of(w) != meta_of(inner_of(w)):
                     set_data_from(w, wrap_transparent(spec, inner_of(w), w.__dict__))
-        if spec.inner_specs and not schema.changes_metadata:
-            # Autograd counts the write on the outermost wrapper alone.
+        if (
+            spec.inner_specs
+            and not schema.changes_metadata
+            and "running_mean" not in schema.written
+        ):
+            # Autograd counts the write on the outermost wrapper alone. It counts none to the
+            # statistics of batch norm, which it has saved for backward by then.
             targets = schema.targets(tuple(inner_args), inner_kwargs)
             written = [t for t in targets if is_wrapper(t) and not is_traced(t)]
             torch.autograd.graph.increment_version(written)

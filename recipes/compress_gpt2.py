@@ -13,16 +13,21 @@ It downloads distilgpt2, about 350 MB, on its first run.
 """
 
 import copy
+import sys
 from pydoc_data.topics import topics
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
 
 import subclasskit as sk
 
 MODEL = "distilbert/distilgpt2"
+
+if not sys.stderr.isatty():
+    logging.disable_progress_bar()
 
 
 @sk.tensor

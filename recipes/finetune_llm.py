@@ -25,6 +25,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+from transformers.utils import logging
 
 import subclasskit as sk
 from subclasskit.formats import Int4
@@ -33,6 +34,9 @@ from subclasskit.hf import EncodeConfig
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RANK, STEPS, TOKENS, NEW_TOKENS = 8, 8, 128, 16
 QUESTION = "What is a Python object?"
+
+if not sys.stderr.isatty():
+    logging.disable_progress_bar()
 
 
 @sk.tensor(name="finetune_llm.LoRA")  # a file finds the class by this name, in any script

@@ -9,13 +9,19 @@ This saves memory, not time: attention decodes one layer's keys and values at ea
 It downloads distilgpt2, about 350 MB, on its first run.
 """
 
+import sys
+
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers.utils import logging
 
 import subclasskit as sk
 from subclasskit.formats import Int8
 
 MODEL = "distilbert/distilgpt2"
+
+if not sys.stderr.isatty():
+    logging.disable_progress_bar()
 
 
 class Int8Cache(DynamicCache):

@@ -12,6 +12,7 @@ It downloads distilgpt2, about 350 MB, and builds the kernels of `Int4` on its f
 """
 
 import copy
+import sys
 import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -20,11 +21,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import logging
 
 import subclasskit as sk
 from subclasskit.formats import Int4
 
 MODEL, GROUP, RANK, STEPS, TOKENS = "distilbert/distilgpt2", 32, 8, 6, 96
+
+if not sys.stderr.isatty():
+    logging.disable_progress_bar()
 
 
 @sk.tensor

@@ -6,6 +6,7 @@ import types
 from pathlib import Path
 
 import pytest
+import torch
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "recipes/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -22,6 +23,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType(re.sub(r"\W", "_", relative(page)))
     monkeypatch.setitem(sys.modules, module.__name__, module)
     monkeypatch.chdir(tmp_path)
+    torch.compiler.reset()  # dynamo remembers the functions that it gave up on in other tests.
     text = page.read_text("utf-8")
     for block in BLOCK.finditer(text):
         padding = "\n" * text.count("\n", 0, block.start(1))

@@ -162,7 +162,7 @@ def write_before_backward(life, name, through):
         elif through == "a flat buffer":
             target = life.model.flat_param0
         while through == "its field" and sk.layers(target):
-            target = next(iter(sk.fields_of(target).values()))
+            target = next(iter(sk.tensors_in(sk.fields_of(target))))
         target.neg_()
 
     backward_around(life, negate)

@@ -142,7 +142,8 @@ def test_a_refused_sample_is_skipped_and_the_shape_can_be_chosen():
 
     report = sk.check(square, isolate=False)
     assert {case.status for result in report for case in result.cases} == {"skipped"}
-    assert not report and len(report.failures) == len(CHECKS)
+    assert not report and report.failures == list(report)
+    assert set(CHECKS) - {result.name for result in report} <= {"devices"}
     assert "square matrices only" in str(report)
     assert status(square, "operators", shape=(6, 6)) == "passed"
 

@@ -8,22 +8,16 @@ from typing import Any
 import torch
 
 from .dispatcher import pop_mode, push_mode, user_modes
-
-
-def function_modes() -> list[Any]:
-    return list(map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack())))
+from .function_modes import set_function_modes
 
 
 def set_modes(dispatch: Sequence[Any], function: Sequence[Any]) -> None:
     """Replaces this thread's `user_modes` and `function_modes`, without telling any of them."""
     for _ in user_modes():
         pop_mode()
-    for _ in function_modes():
-        torch._C._pop_torch_function_stack()
     for mode in dispatch:
         push_mode(mode)
-    for mode in function:
-        torch._C._push_on_torch_function_stack(mode)
+    set_function_modes(function)
 
 
 def preserve_versions(tensors: Sequence[torch.Tensor]) -> Any:

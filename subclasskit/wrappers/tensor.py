@@ -92,7 +92,8 @@ def tensor(cls: Any = None, /, *, name: str | None = None, rowwise: bool | None 
     if spec.non_persistent:
         watch_modules()
     if not (transparent or hasattr(made, "_sk_one_dtype")):
-        # The other classes need neither global hook, so importing the package adds none.
+        # Only a class that may hold integer fields or round at random needs these global hooks.
+        # Those that `import subclasskit` defines do neither, so importing it adds no hook.
         made._sk_prepare_export()
         made._sk_prepare_parallel()
     if rowwise:

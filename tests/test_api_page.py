@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import subclasskit as sk
+from subclasskit import formats
 
 DOCS = Path(__file__).parent.parent / "docs"
 ROWS = re.findall(r"^\| (`sk\..*?) \|", (DOCS / "api.md").read_text("utf-8"), re.MULTILINE)
@@ -61,3 +62,12 @@ def test_the_manual_mentions_only_exports():
 def test_the_contents_list_every_page():
     listed = set(re.findall(r"\]\(([\w-]+\.md)\)", (DOCS / "README.md").read_text("utf-8")))
     assert listed == {page.name for page in DOCS.glob("*.md")} - {"README.md"}
+
+
+def test_it_lists_each_format_with_the_signature_of_its_encode():
+    page = (DOCS / "api.md").read_text("utf-8")
+    listed = dict(re.findall(r"^\| `subclasskit\.formats\.(\w+)\.encode\((.*?)\)`", page, re.M))
+    assert sorted(listed) == sorted(formats.__all__)
+    for name, written in listed.items():
+        real = parameters(getattr(formats, name).encode)
+        assert parameters(eval(f"lambda {written}: None")) == real

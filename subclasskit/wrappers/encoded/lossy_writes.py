@@ -168,7 +168,8 @@ def _due(w: WrapperBase, kind: str, dense: Tensor, writer: object) -> Check | No
         return None
     if not _compat.has_values(dense) or _compat.in_transform():
         return None
-    if not dense.is_cpu and (w._sk_spec, kind) in _short_lived:
+    is_parameter = isinstance(w, torch.nn.Parameter)
+    if not (dense.is_cpu or is_parameter) and (w._sk_spec, kind) in _short_lived:
         return None
     if dense.is_cuda and torch.cuda.is_current_stream_capturing():
         return None

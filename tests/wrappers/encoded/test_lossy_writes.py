@@ -1,5 +1,6 @@
 """The warning for a first write that is mostly discarded, and its silence for healthy ones."""
 
+import gc
 import warnings
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import subclasskit as sk
+from subclasskit.wrappers.encoded import lossy_writes
 from tests.samples import Flipped, Tagged
 from tests.wrappers.encoded.encodings import Grid, Halves, Rounded
 
@@ -60,7 +62,10 @@ def each(name, table):
 
 @pytest.fixture(autouse=True)
 def quiet():
-    torch.manual_seed(0)
+    if torch.get_default_device().type != "cpu":
+        # There, a class is checked less once a wrapper of an earlier test has been freed.
+        gc.collect()
+        lossy_writes._short_lived.clear()
     with warnings.catch_warnings():
         warnings.simplefilter("error", sk.SubclassWarning)
         yield
@@ -180,7 +185,7 @@ def test_only_the_first_writes_are_looked_at_and_it_is_no_fallback():
         decodes.clear()
         w.data.add_(torch.randn(4))
         w.data = torch.randn(4)
-        return decodes.count("cpu")
+        return decodes.count(w.device.type)
 
     w = Counted(torch.randn(4))
     with sk.fallbacks() as seen:
@@ -211,3 +216,13 @@ def test_looking_at_a_first_write_draws_no_random_numbers(write):
             write(w, step)
             states.append(torch.get_rng_state())
     assert torch.equal(states[0], states[-1])
+
+
+def test_a_second_model_is_checked_after_the_first_is_freed():
+    first = layer_of(Rounded.encode)
+    train(first, torch.optim.SGD(first.parameters(), lr=0.1))
+    del first
+    gc.collect()
+    layer = layer_of(Rounded.encode)
+    with pytest.warns(sk.SubclassWarning, match="sk.expose"):
+        train(layer, torch.optim.SGD(layer.parameters(), lr=1e-5))

@@ -54,6 +54,7 @@ CPU_ONLY = {
         "wrappers/test_protocol.py::test_a_lazy_view_prints_its_values",
     ],
     "it uses numpy, host addresses or memory that processes share": [
+        "flat/test_misuse.py::test_reading_the_memory_of_an_indirect_parameter_raises[set_]",
         "flat/test_linking.py::test_shared_memory_stays_shared_across_processes",
         "modes/test_wrapping.py::test_older_tensors_stay_plain_and_usable",
         "parameters/test_copying.py::test_another_process_shares_the_memory",
@@ -88,9 +89,13 @@ NOT_ON_SECOND = {
     ],
     "torch has no inductor, flex attention or opcheck for it": [
         "*[*inductor*",
+        "*::test_inductor_*",
         "linalg/test_block_diag_addmm.py::test_opcheck",
         "modes/test_decomposition.py::test_flex_attention_shows_*",
         "modes/test_wrapping.py::test_higher_order_operators_under_wrapping",
+    ],
+    "it copies with the CPU's kernel, which lacks this dtype": [
+        "serialization/test_checkpoints.py::test_every_dtype_and_shape[torch.uint4-*"
     ],
     "transformers refuses it": ["flat/test_linking.py::test_a_transformers_model_generates_*"],
     "it has no strided nested tensors, CSR tensors or fused RNN kernels": [

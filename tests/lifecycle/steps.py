@@ -167,6 +167,9 @@ def write_before_backward(life, name, through):
 
     backward_around(life, negate)
     negate()
+    if weight.exposed and through == "the weight":
+        # The value is as it was, but it has been encoded anew.
+        weight.write(weight.value())
 
 
 # torch's fused kernels do not tell autograd of their writes, so plain torch is no oracle for them.

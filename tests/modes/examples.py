@@ -48,6 +48,8 @@ def low_precision(op, args, kwargs, *, dtype=torch.bfloat16):
 
 @sk.probe(modules=True)
 def peak(op, args, kwargs, out):
+    if op is aten.empty_like.default:
+        return None
     if isinstance(out, torch.Tensor) and out.is_floating_point() and out.numel():
         return out.abs().max()
     return None

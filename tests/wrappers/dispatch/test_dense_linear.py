@@ -72,7 +72,7 @@ def test_trackers_and_modes_see_the_parts():
 
 def test_autocast_autograd_and_a_wrapped_bias_still_apply():
     w, x = Int8.encode(torch.randn(5, 4)), torch.randn(3, 4)
-    with torch.autocast("cpu"):
+    with torch.autocast(x.device.type, torch.bfloat16):
         assert F.linear(x, w).dtype == torch.bfloat16
     assert sk.layers(F.linear(x, w, Tagged(torch.randn(5)))) == [Tagged]
     F.linear(x.requires_grad_(), w).sum().backward()
@@ -83,7 +83,7 @@ def test_a_rule_that_comes_later_fires():
     cls = fresh()
     w, x = cls.encode(torch.randn(5, 4)), torch.randn(3, 4)
     F.linear(x, w)
-    cls.implements(aten.t)(lambda w: cls.encode(torch.zeros(4, 5)))
+    cls.implements(aten.t)(lambda w: cls.encode(x.new_zeros(4, 5)))
     assert not F.linear(x, w).any()
 
 

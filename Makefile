@@ -10,11 +10,12 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/installed-demo
 	$(BIN)/python recipes/quickstart.py $(if $(TEXT),"$(TEXT)")
 
+# Three workers keep two cores busy, since tests also wait for downloads and for other processes.
 test: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
+	$(BIN)/python -m pytest -q -n 3 --dist worksteal
 	$(MAKE) test-devices
 
 # The device-sensitive tests on tests/devices/backend.cpp. With no C++ compiler they are skipped,

@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.devices import backend
 
-# Two test processes share two cores, and so do the processes that they start.
+# The test processes share two cores, and so do the processes that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 torch.set_num_threads(1)

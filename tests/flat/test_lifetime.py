@@ -105,6 +105,8 @@ def test_a_deleted_model_is_freed_without_the_collector(leaf, wrap, no_collector
     train(model, optimizer)
     held = [weakref.ref(t) for t in (model[0].weight, model.flat_param0, model.flat_param0.grad)]
     del model, optimizer
+    # A device's autograd thread may hold the last graph for a moment, but not past its next task.
+    torch.ones((), requires_grad=True).neg().backward()
     assert [ref() is None for ref in held] == [True] * 3
 
 

@@ -61,11 +61,9 @@ def each(name, table):
 
 
 @pytest.fixture(autouse=True)
-def quiet():
-    if torch.get_default_device().type != "cpu":
-        # There, a class is checked less once a wrapper of an earlier test has been freed.
-        gc.collect()
-        lossy_writes._short_lived.clear()
+def quiet(monkeypatch):
+    # Off the CPU, a class is checked less once a wrapper of an earlier test has been freed.
+    monkeypatch.setattr(lossy_writes, "_short_lived", set())
     with warnings.catch_warnings():
         warnings.simplefilter("error", sk.SubclassWarning)
         yield

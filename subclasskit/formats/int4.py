@@ -31,5 +31,5 @@ class Int4(sk.Wrapper):
         high = groups.amax(-1, keepdim=True).clamp(min=0)
         scale = (high / 15 - low / 15).to(dense.dtype)
         zero_point = (-low / scale).nan_to_num().round().clamp(0, 15)
-        codes = ((groups / scale).nan_to_num().round() + zero_point).clamp(0, 15)
+        codes = (groups / scale).nan_to_num_().round_().add_(zero_point).clamp_(0, 15)
         return cls(pack(codes), scale, zero_point.to(torch.uint8), group_size)

@@ -26,5 +26,5 @@ class Int8(sk.Wrapper):
         # `amax` refuses rows with no elements.
         peak = rows.abs().amax(-1, keepdim=True) if rows.shape[-1] else rows.sum(-1, keepdim=True)
         scale = (peak / 127).to(dense.dtype)
-        codes = (rows / scale).nan_to_num().round().clamp(-127, 127)
+        codes = (rows / scale).nan_to_num_().round_().clamp_(-127, 127)
         return cls(codes.to(torch.int8), scale)

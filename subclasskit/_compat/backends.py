@@ -40,9 +40,43 @@ def compile_with_inductor(
         return compile_fx.compile_fx(graph, inputs, inner_compile=inner, config_patches=settings)
 
 
-def inductor_settings(mode: str | None, options: dict[str, Any] | None) -> dict[str, Any]:
-    """The configuration for these arguments of `torch.compile`."""
-    return dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+def inductor_settings(
+    mode: str | None, options: dict[str, Any] | None, *, keep_casts: bool
+) -> dict[str, Any]:
+    """The configuration for these arguments of `torch.compile`.
+
+    Without `keep_casts`, inductor may remove a cast to a narrower type and back.
+    """
+    from torch._inductor import config
+
+    settings = dict(torch._TorchCompileInductorWrapper(mode, options, None).config)
+    if keep_casts:
+        settings["emulate_precision_casts"] = True
+        if torch.__version__ < "2.13":
+            # Its `pointless_convert` and its C++ generator ignore that setting.
+            users = settings.get("joint_custom_pre_pass", config.joint_custom_pre_pass)
+            settings["joint_custom_pre_pass"] = functools.partial(_hide_narrowing_casts, users)
+    return settings
+
+
+def _hide_narrowing_casts(first: Callable[[fx.Graph], None] | None, graph: fx.Graph) -> None:
+    if first is not None:
+        first(graph)
+    cast = torch.ops.prims.convert_element_type.default
+    for node in graph.find_nodes(op="call_function", target=cast):
+        before, after = node.all_input_nodes[0].meta["val"].dtype, node.meta["val"].dtype
+        floating = before.is_floating_point and after.is_floating_point
+        if floating and torch.finfo(after).eps > torch.finfo(before).eps:
+            node.target = _opaque_cast()
+
+
+@functools.cache
+def _opaque_cast() -> Any:
+    def cast(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+        return torch.ops.prims.convert_element_type.default(x, dtype)
+
+    torch.library.custom_op("subclasskit::opaque_cast", cast, mutates_args=()).register_fake(cast)
+    return torch.ops.subclasskit.opaque_cast.default
 
 
 def compile_with_aot_autograd(

@@ -96,10 +96,10 @@ class Backend:
 
     def _build(self, graph: fx.GraphModule, inputs: Any, around: Any, options: Any) -> Any:
         if self.compiler == "inductor":
-            settings = _compat.inductor_settings(options.get("mode"), options.get("options"))
-            if not all(isinstance(mode, Probe) for mode in self.modes):
-                # Otherwise it removes a cast to a narrower type and back.
-                settings["emulate_precision_casts"] = True
+            changes = not all(isinstance(mode, Probe) for mode in self.modes)
+            settings = _compat.inductor_settings(
+                options.get("mode"), options.get("options"), keep_casts=changes
+            )
             return _compat.compile_with_inductor(graph, inputs, around, settings)
         if self.compiler in ("eager", "aot_eager"):
             return _compat.compile_with_aot_autograd(graph, inputs, around, lambda g, _: g.forward)

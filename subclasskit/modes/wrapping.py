@@ -143,7 +143,7 @@ class ModeTensor(Wrapper, OperatorRunner):
         # Modes run before tensor subclasses, so each mode that is entered has seen this operator.
         entered = set(map(id, entered_modes()))
         modes = [mode for mode in unfused(self.under) if id(mode) not in entered]
-        if torch.compiler.is_compiling() and any(mode._sk_observes for mode in modes):
+        if _compat.is_being_traced() and any(mode._sk_observes for mode in modes):
             warn_once(
                 ("compiled observer", *map(type, modes)),
                 f"A ModeTensor under {self.under!r} is being compiled, so it is observed only "

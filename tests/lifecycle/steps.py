@@ -154,13 +154,16 @@ def write_before_backward(life, name, through):
     if not weight.stack.writable or (through == "a flat buffer" and not life.flat):
         return
 
+    # Reading a buffer links the members that were replaced, which is refused after a forward.
+    buffer = life.model.flat_param0 if through == "a flat buffer" else None
+
     @torch.no_grad()
     def negate():
         target = life.tensor(name)
         if through == "its parameter":
             target = next(iter(leaves_of(life.net, name, weight).values()))
         elif through == "a flat buffer":
-            target = life.model.flat_param0
+            target = buffer
         while through == "its field" and sk.layers(target):
             target = next(iter(sk.tensors_in(sk.fields_of(target))))
         target.neg_()

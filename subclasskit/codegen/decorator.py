@@ -97,7 +97,7 @@ def _decoder(key: str) -> Decoder:
     if key not in _DECODERS:
         raise DispatchError(
             f"This graph calls a kernel of {key.split()[0]}, but was compiled in another process."
-            "\nCompile it again, or use torch.export."
+            "\nCompile it again with TORCHINDUCTOR_AUTOGRAD_CACHE=0, or use torch.export."
         )
     return _DECODERS[key]
 

@@ -275,6 +275,9 @@ def write(life, name, how):
             with life.refused("encode"):
                 WRITES[how](target, source)
             return
+        if weight.exposed and weight.kind == "row-wise":
+            # Rows that are not written keep their trained fields, but the twin encodes all anew.
+            target.copy_(weight.value())
         for tensor in (target, plain.copy_(weight.value())):
             torch.manual_seed(life.seed)
             WRITES[how](tensor, source.clone())
